@@ -30,6 +30,11 @@ class SourceOptions(ValidatedOptions):
         "directories (or of train/, val/, test/, unlabeled/).",
     )
     label_column: str | None = define_option(None, "A table's column of labels. Default: label.")
+    group_column: str | None = define_option(
+        None,
+        "The column that names each example's subject, such as a patient. One subject is never on "
+        "both sides of a split, and intervals count subjects. none: the rows are independent.",
+    )
     image_size: int | None = define_option(
         None, "Resize images to this side. Default: their own or the network's, else 64.", low=1
     )

@@ -63,6 +63,8 @@ class RawSplit:
         name: The source and split, for messages.
         paths: Each image's file.
         file_names: Each image's file, relative to its source.
+        metadata: The columns of an image list other than its files, labels and splits.
+        has_split_column: Whether a `split` column assigned these examples to their role.
     """
 
     x: IndexedArray | pd.DataFrame
@@ -72,6 +74,8 @@ class RawSplit:
     file_names: np.ndarray | None = None
     has_named_columns: bool = False
     has_class_directories: bool = False
+    metadata: pd.DataFrame | None = None
+    has_split_column: bool = False
 
     def with_labels(self, labels: ArrayLike | None) -> "RawSplit":
         if labels is None:

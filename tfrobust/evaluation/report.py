@@ -210,6 +210,7 @@ class Report:
     verified_accuracy: float | None = None  # a lower bound on the true robust accuracy
     unsupported_layer: str | None = None  # the reason why `verified_accuracy` is None
     single_edit_accuracy: float | None = None  # under `attacked_class`, on that class's rows
+    balanced_single_edit_accuracy: float | None = dataclasses.field(default=None, repr=False)
     single_edit_examples: int | None = dataclasses.field(default=None, repr=False)
     column_sensitivity: list[ColumnSensitivity] = dataclasses.field(
         default_factory=list, repr=False
