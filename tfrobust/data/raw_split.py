@@ -63,6 +63,7 @@ class RawSplit:
         name: The source and split, for messages.
         paths: Each image's file.
         file_names: Each image's file, relative to its source.
+        row_numbers: Each example's row in its whole table or image list, from 1.
         metadata: The columns of an image list other than its files, labels and splits.
         has_split_column: Whether a `split` column assigned these examples to their role.
     """
@@ -76,6 +77,7 @@ class RawSplit:
     has_class_directories: bool = False
     metadata: pd.DataFrame | None = None
     has_split_column: bool = False
+    row_numbers: np.ndarray | None = None
 
     def with_labels(self, labels: ArrayLike | None) -> "RawSplit":
         if labels is None:
@@ -100,7 +102,9 @@ class RawSplit:
     @property
     def example_names(self) -> np.ndarray:
         """Each example's file name, or its row number from 1."""
-        return np.arange(1, len(self) + 1) if self.file_names is None else self.file_names
+        if self.file_names is not None:
+            return self.file_names
+        return np.arange(1, len(self) + 1) if self.row_numbers is None else self.row_numbers
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -122,6 +126,8 @@ class ReadContext:
 
     Attributes:
         known_columns: Normalized names that identify a line as a header.
+        declared_columns: Normalized names of the columns that an option or the model gives a
+            purpose. None of them is inferred to hold splits or image files.
         text_columns: Normalized names of the columns whose cells must not be parsed as numbers.
         pixel_max: The value of white in integer images other than uint8. None means 255 until
             `read_with_bit_depth` finds a larger value.
@@ -132,6 +138,7 @@ class ReadContext:
     label_column: str | None = None
     decimal_mark: str | None = None
     known_columns: set[str] = dataclasses.field(default_factory=set)
+    declared_columns: set[str] = dataclasses.field(default_factory=set)
     text_columns: set[str] = dataclasses.field(default_factory=set)
     pixel_bounds: tuple[float, float] = (0.0, 1.0)
     pixel_max: int | None = None
