@@ -10,15 +10,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 from tfrobust.data.labels import to_class_names
 from tfrobust.evaluation import suites
 from tfrobust.evaluation.adaptation import adapt_rounds
 from tfrobust.evaluation.attack_runner import AttackRunner, compute_margins
+from tfrobust.evaluation.checks import check_degenerate_predictions
 from tfrobust.evaluation.intervals import compute_interval
 from tfrobust.evaluation.metrics import compute_metrics
-from tfrobust.evaluation.report import DetectionPoint, Verdicts
+from tfrobust.evaluation.report import DetectionPoint, Diagnostic, Report, Verdicts
 from tfrobust.utils.errors import InputError, suggest_name
 
 _FALSE_POSITIVE_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
@@ -32,6 +33,7 @@ class Detector:
     clean_runner: AttackRunner
     labels: np.ndarray
     class_index: int
+    classes: list[str]
 
     @classmethod
     def create(
@@ -39,7 +41,7 @@ class Detector:
     ) -> "Detector":
         if (name := str(to_class_names([attacked_class])[0])) not in classes:
             raise InputError(f"attacked_class={name} is no class. {suggest_name(name, classes)}")
-        return cls(runner, labels, classes.index(name))
+        return cls(runner, labels, classes.index(name), classes)
 
     @property
     def attacked_indices(self) -> np.ndarray:
@@ -49,6 +51,30 @@ class Detector:
 
     def _compute_scores(self, logits: np.ndarray) -> np.ndarray:
         return -compute_margins(logits, np.full(len(logits), self.class_index)).max(1)
+
+    def check_degenerate_scores(self) -> list[str]:
+        """Returns a message if the scores are NaN, constant or at chance, or all are detections.
+
+        A detector that detects nothing passes if its scores rank the classes: its recall of 0
+        overstates nothing, and a low false-positive rate can cause it on a small sample.
+        """
+        predictions = self.clean_runner.predictions
+        scores = self._compute_scores(self.clean_runner.clean_logits)
+        if np.any(predictions < 0) or np.all(predictions == self.class_index) or not np.ptp(scores):
+            return check_degenerate_predictions(predictions, self.labels, self.classes)
+        is_positive = self.labels[self.labels >= 0] == self.class_index
+        counts = np.bincount(is_positive, minlength=2)
+        if counts.sum() < 20 or counts.min() < 5:
+            return []
+        auc = roc_auc_score(is_positive, scores[self.labels >= 0])
+        standard_error = np.sqrt((counts.sum() + 1) / (12 * counts.prod()))  # of a random ranking
+        if auc - 0.5 > np.clip(2 * standard_error, 0.025, 0.1):
+            return []
+        return [
+            f"The score of {self.classes[self.class_index]!r} has an AUC of {auc:.2f}, which is no "
+            "better than chance (0.5). Check that the classes are in the model's order and that it "
+            "expects inputs on this scale."
+        ]
 
     def _minimize_scores(
         self, runner: AttackRunner, rounds: Sequence[suites.Round], threshold: float
@@ -168,3 +194,17 @@ class Detector:
             "attacked_examples": attacked_fields["examples"] if len(self.attacked_indices) else 0,
             "attacks": attacked_fields["attacks"],
         }
+
+
+def check_false_positive_rate(report: Report, requested_rate: float) -> list[Diagnostic]:
+    """Returns a failure if the interval of the measured rate lies wholly above `requested_rate`."""
+    low, high = report.intervals.get("false_positive_rate", (0.0, 1.0))
+    if low <= requested_rate:
+        return []
+    message = (
+        f"The false-positive rate is {report.false_positive_rate:.2%} (95% interval {low:.2%} to "
+        f"{high:.2%}), above --false_positive_rate={requested_rate:g}, so recall and robust recall "
+        "are overstated for that rate. Set the threshold on more labeled examples of the other "
+        "classes, from the same source as these."
+    )
+    return [Diagnostic(message, is_failure=True)]
