@@ -54,6 +54,16 @@ def create_value_grid(problem: RowProblem, value_count: int) -> np.ndarray:
     return np.array(rows)
 
 
+def count_scan_queries(problem: RowProblem, value_count: int) -> int:
+    """Returns the queries of `scan_edits` for a row that has the widest range in every feature."""
+    features = np.flatnonzero(problem.editable_mask.any(0))
+    rows = (problem.high - problem.low).argmax(0)[features]
+    grid = create_value_grid(problem, value_count)[features]
+    values = problem.make_valid(rows[:, None], features[:, None], grid, np.False_)
+    refinement_count = _REFINED_FEATURE_COUNT * _REFINED_VALUE_COUNT
+    return int(np.count_nonzero(np.diff(values, prepend=np.nan))) + refinement_count
+
+
 def scan_edits(
     problem: RowProblem, base: np.ndarray, cell_mask: np.ndarray, value_count: int
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -39,7 +39,9 @@ class RowProblem:
             np.broadcast_to(array, self._shape).ravel()
             for array in (threat.limits[2], threat.integer, threat.missing_marks)
         )
-        self.columns = threat.get_region_arrays().get("columns", np.arange(self.x.shape[1]))
+        arrays = threat.get_region_arrays()
+        self.columns = arrays.get("columns", np.arange(self.x.shape[1]))
+        self._reset_values = arrays.get("reset_values", 0)
         self._is_grouped = np.bincount(self.columns)[self.columns] > 1
         self._origin = np.where(np.roll(marks & (self.x > 0), -1, 1), 0, self.x)  # of integer steps
         if isinstance(threat, L0):
@@ -78,9 +80,10 @@ class RowProblem:
     def write_values(
         self, candidates: np.ndarray, indices: np.ndarray, features: np.ndarray, values: np.ndarray
     ) -> None:
-        """Edits `candidates[indices]` in place. Clears the old category, or a missing mark."""
+        """Edits `candidates[indices]` in place. Resets the other features of each column."""
         grouped = self._is_grouped[features]
-        candidates[indices[grouped]] *= self.columns != self.columns[features[grouped], None]
+        rows, column_mask = indices[grouped], self.columns == self.columns[features[grouped], None]
+        candidates[rows] = np.where(column_mask, self._reset_values, candidates[rows])
         candidates[indices, features] = values
 
     def reduce_to_columns(self, mask: np.ndarray) -> np.ndarray:

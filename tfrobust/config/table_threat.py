@@ -43,6 +43,13 @@ def _find_mutable_columns(options: ThreatOptions, table: TableEncoder) -> set[st
     return mutable or set(names) - frozen
 
 
+def _find_editable_columns(options: ThreatOptions, table: TableEncoder) -> set[str]:
+    """Returns the mutable columns, except those whose own radius is zero."""
+    radii = _parse_column_entries("epsilon", options.epsilon, table).items()
+    frozen = {name for name, text in radii if not parse_number(text, "--epsilon")}
+    return _find_mutable_columns(options, table) - frozen
+
+
 def _create_mask(table: TableEncoder, names: set[str]) -> np.ndarray:
     """Returns whether each feature is the number of a column in `names`."""
     mask = np.zeros(table.feature_count, bool)
@@ -51,7 +58,7 @@ def _create_mask(table: TableEncoder, names: set[str]) -> np.ndarray:
 
 
 def _resolve_constraints(options: ThreatOptions, table: TableEncoder) -> dict[str, np.ndarray]:
-    """Returns the masks of `Threat`, by field name."""
+    """Returns the masks and the fill values of `Threat`, by field name."""
 
     def find_columns(flag: str) -> set[str]:
         names = parse_list(getattr(options, flag))
@@ -73,6 +80,7 @@ def _resolve_constraints(options: ThreatOptions, table: TableEncoder) -> dict[st
         "increase_only": _create_mask(table, increasing),
         "decrease_only": _create_mask(table, decreasing),
         "missing_marks": np.roll(_create_mask(table, marked), 1),
+        "fill_values": np.array([c.median for c in table.columns for _ in c.features]),
     }
 
 
@@ -100,14 +108,9 @@ def _close_range(column: Column, low: float, high: float) -> tuple[float, float]
     )
 
 
-def resolve_edit_threat(options: ThreatOptions, table: TableEncoder, edit_count: int = 1) -> L0:
-    """Returns the threat of `edit_count` edits under the column constraints of `options`.
-
-    A column whose own radius is zero stays frozen.
-    """
-    radii = _parse_column_entries("epsilon", options.epsilon, table).items()
-    mutable = _find_mutable_columns(options, table)
-    mutable -= {name for name, text in radii if not parse_number(text, "--epsilon")}
+def _resolve_edit_threat(options: ThreatOptions, table: TableEncoder, edit_count: int) -> L0:
+    """Returns the threat of `edit_count` edits under the column constraints of `options`."""
+    mutable = _find_editable_columns(options, table)
     low, high = _resolve_bounds(options, table)
     scale, categories = np.zeros(table.feature_count), np.full(table.feature_count, -1)
     for index, column in table.iter_columns():
@@ -122,6 +125,20 @@ def resolve_edit_threat(options: ThreatOptions, table: TableEncoder, edit_count:
     return L0(edit_count, bounds=(low, high), scale=scale, categories=categories, **constraints)
 
 
+def _widen_constant_range(column: Column) -> Column:
+    if column.minimum is None or column.minimum != column.maximum:
+        return column
+    value, margin = column.minimum, max(abs(column.minimum), 1)
+    return dataclasses.replace(column, minimum=value - margin, maximum=value + margin)
+
+
+def resolve_audit_threat(options: ThreatOptions, table: TableEncoder) -> L0:
+    """Returns one edit. A constant column gets a range, which exposes a model that reads it."""
+    return _resolve_edit_threat(
+        options, TableEncoder(list(map(_widen_constant_range, table.columns))), 1
+    )
+
+
 def _resolve_l0_threat(options: ThreatOptions, table: TableEncoder) -> tuple[Ball, str]:
     text = format_flag("epsilon", options.epsilon)
     edit_count = np.nan if "=" in text else parse_number(text, "--epsilon")
@@ -130,7 +147,7 @@ def _resolve_l0_threat(options: ThreatOptions, table: TableEncoder) -> tuple[Bal
             f"Under --norm=l0, --epsilon is the number of edited columns, such as 1; got {text}."
         )
     description = f"any value in {edit_count:.0f} column{'s' * (edit_count != 1)} (L0)"
-    return resolve_edit_threat(options, table, int(edit_count)), description
+    return _resolve_edit_threat(options, table, int(edit_count)), description
 
 
 def _resolve_radius_threat(options: ThreatOptions, table: TableEncoder) -> tuple[Ball, str]:
@@ -145,7 +162,7 @@ def _resolve_radius_threat(options: ThreatOptions, table: TableEncoder) -> tuple
     if options.mutable_columns and text_names:
         raise InputError(
             f"--mutable_columns names the text column {format_names(text_names)}, which only "
-            "--norm=l0 can change."
+            "--norm=l0 can change. Pass --norm=l0 --epsilon=1 for an edit of any one column."
         )
     columns = [(index, c) for index, c in table.iter_numeric_columns() if c.name in mutable]
     if "" not in radii and (missing := [c.name for _, c in columns if c.name not in radii]):
@@ -158,6 +175,11 @@ def _resolve_radius_threat(options: ThreatOptions, table: TableEncoder) -> tuple
     multiplier, scale = 1.0 if is_uniform else radii.get("", 0.0), np.zeros(table.feature_count)
     for index, column in columns:
         scale[index] = radii.get(column.name, multiplier * (1 if is_raw else column.deviation))
+    if not scale.any():
+        raise InputError(
+            "The radius changes no column, as each holds text, is constant or is frozen. Pass "
+            "--norm=l0 --epsilon=1 for an edit of any one mutable column, including its category."
+        )
     ball = BALLS[str(options.norm)](
         radii[""] if is_uniform else 1.0,
         bounds=_resolve_bounds(options, table),
@@ -171,15 +193,29 @@ def _resolve_radius_threat(options: ThreatOptions, table: TableEncoder) -> tuple
     return ball, f"{NORM_SYMBOLS[ball.norm]} radius {radius_text} {unit}"
 
 
-def _describe_constraints(ball: Ball, table: TableEncoder, lists_mutable: bool) -> list[str]:
-    def list_columns(mask: np.ndarray) -> str:
-        return format_names([column.name for i, column in table.iter_columns() if mask[i]], 8)
+def _describe_constraints(ball: Ball, options: ThreatOptions, table: TableEncoder) -> list[str]:
+    """Distinguishes the frozen columns from the mutable ones that `ball` cannot change."""
 
-    mutable_mask = ball.limits[2] > 0
-    masks = {"changing only": mutable_mask} if lists_mutable else {"never changing": ~mutable_mask}
+    def select_columns(mask: np.ndarray) -> set[str]:
+        return {column.name for index, column in table.iter_columns() if mask[index]}
+
+    (low, high, scale), mutable = ball.limits, _find_editable_columns(options, table)
+    covered = select_columns((scale > 0) & (low < high))
+    text = {column.name for column in table.columns if column.categories is not None}
+    constant = {column.name for column in table.columns if not column.deviation} - text
+    names = [column.name for column in table.columns]
+    groups = {"never changing {}": set(names) - mutable}
+    if options.mutable_columns:
+        groups = {"changing only {}": mutable}
+    groups["not covering {} (text)"] = (mutable & text) - covered
+    groups["not covering {} (constant)"] = (mutable & constant) - covered
     for name, phrase in _CONSTRAINT_PHRASES.items():
-        masks[f"{phrase} in"] = getattr(ball, name) & mutable_mask
-    return [f"{phrase} {names}" for phrase, mask in masks.items() if (names := list_columns(mask))]
+        groups[phrase + " in {}"] = select_columns(getattr(ball, name)) & covered
+    return [
+        template.format(format_names([name for name in names if name in group], 8))
+        for template, group in groups.items()
+        if group
+    ]
 
 
 def _is_flat_image(options: ThreatOptions, table: TableEncoder) -> bool:
@@ -199,5 +235,5 @@ def resolve_table_threat(options: ThreatOptions, table: TableEncoder) -> tuple[B
         options = dataclasses.replace(options, bounds="0:1")
     ball, description = resolve(options, table)
     description += " within 0 to 1" * is_flat_image
-    constraints = _describe_constraints(ball, table, bool(options.mutable_columns))
+    constraints = _describe_constraints(ball, options, table)
     return ball, ", ".join([description, "; ".join(constraints)]) if constraints else description

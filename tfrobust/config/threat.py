@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from tfrobust.config.flags import Flags, format_flag, format_groups
-from tfrobust.config.table_threat import resolve_edit_threat, resolve_table_threat
+from tfrobust.config.table_threat import resolve_audit_threat, resolve_table_threat
 from tfrobust.config.threat_options import (
     COLUMN_OPTIONS,
     DEFAULT_FALSE_POSITIVE_RATE,
@@ -109,7 +109,7 @@ def resolve_threat(options: ThreatOptions, table: TableEncoder | None) -> Threat
         _resolve_image_threat(options) if table is None else resolve_table_threat(options, table)
     )
     has_ranges = table and all(c.minimum is not None for _, c in table.iter_numeric_columns())
-    edit_threat = resolve_edit_threat(options, table) if table and has_ranges else None
+    edit_threat = resolve_audit_threat(options, table) if table and has_ranges else None
     own_options = ThreatOptions(**get_option_values(options, ThreatOptions))
     if options.attacked_class is not None:
         description += f", on the class {options.attacked_class} only"

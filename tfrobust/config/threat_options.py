@@ -28,7 +28,7 @@ class ThreatOptions(ValidatedOptions):
     norm: str | None = define_option(
         None,
         "The norm of a perturbation. Default: linf. l0, for rows, lets any --epsilon columns take "
-        "any value within their --bounds, or any category.",
+        "any value within their --bounds or any category, or be emptied.",
         choices=tuple(BALLS),
     )
     epsilon: float | str | Mapping[str, float] | None = define_option(

@@ -12,6 +12,7 @@ from tfrobust.data.csv_files import MISSING_VALUES, find_column, normalize_name
 from tfrobust.utils.errors import InputError, format_names
 
 MAX_CATEGORY_COUNT = 200
+_MIN_SENTENCE_WORD_COUNT = 4
 _MAX_MAGNITUDE = 1e38  # Near the limit of float32.
 # Such as 3,750, (5), $12, USD 842 or 13 mg/dL: a number to a reader, and text to a parser.
 FORMATTED_NUMBER_PATTERN = re.compile(
@@ -166,8 +167,11 @@ def _fit_column(
     categories, counts = categories[1:], np.bincount(inverse[codes], minlength=len(categories))[1:]
     if not len(categories):
         return "it is empty"
-    if not is_text and len(categories) > max(counts.sum() / 2, 20):
-        return "it looks like an id or free text"
+    if len(categories) > max(counts.sum() / 2, 20):
+        if np.median([len(text.split()) for text in texts if text]) >= _MIN_SENTENCE_WORD_COUNT:
+            return "it holds free text, and only numbers and categories are encoded"
+        if not is_text:
+            return "it looks like an id or free text"
     if len(categories) > MAX_CATEGORY_COUNT:
         warnings.append(f"Only the {MAX_CATEGORY_COUNT} commonest values of {name!r} are encoded.")
     commonest_indices = np.argsort(-counts, kind="stable")[:MAX_CATEGORY_COUNT]
@@ -214,7 +218,7 @@ class TableEncoder:
         text_names = {find_column(name, names, "--text_columns") for name in text_columns}
         ignored_names = {find_column(name, names, "--ignore") for name in ignore}
         tables = [{normalize_name(name): cells for name, cells in f.items()} for f in frames]
-        columns = []
+        columns, omissions = [], []
         for name in (name for name in names if name not in ignored_names):
             key = normalize_name(name)
             parts = [table[key] for table in tables if key in table]
@@ -222,12 +226,12 @@ class TableEncoder:
             if isinstance(column, Column):
                 columns.append(column)
             elif key != "input":  # The row numbers that `suggest` writes need no warning.
-                warnings.append(f"The column {name!r} is left out, as {column}.")
+                omissions.append(f"The column {name!r} is left out, as {column}.")
         if not columns:
-            raise InputError(
-                "The table has no usable column beside its labels. A list of images must have "
-                "just two columns: files and labels."
-            )
+            summary = "The table has no usable column beside its labels."
+            advice = "Add a column of numbers, or of categories that recur."
+            raise InputError(" ".join([summary, *omissions[:5], advice]))
+        warnings += omissions
         columns = _mark_id_like_columns(columns, frames[0])
         if id_like_names := [repr(column.name) for column in columns if column.is_id_like]:
             warnings.append(

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import tensorflow as tf
 
-from tfrobust.attacks.edits import create_value_grid, scan_edits
+from tfrobust.attacks.edits import count_scan_queries, scan_edits
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.evaluation.intervals import compute_interval
@@ -15,9 +17,9 @@ from tfrobust.threats import L0, Ball
 from tfrobust.utils.errors import InputError
 
 # One query costs about (features + _QUERY_OVERHEAD) units, and the audit `_MAX_COST` units.
-_MAX_COST, _QUERY_OVERHEAD = 7e8, 200
-# The number of values shrinks before the sample falls below the second count.
-_MIN_ROW_COUNT, _TARGET_ROW_COUNT = 100, 2500
+_MAX_COST, _QUERY_OVERHEAD = 8e8, 200
+_PLANNING_ROW_COUNT = 100  # The cost of a row is estimated from this many.
+_TARGET_ROW_COUNT = 2500  # The number of values shrinks before the sample falls below it.
 _MAX_VALUE_COUNT, _MAX_THRESHOLD_COUNT = 32, 256
 
 
@@ -43,31 +45,38 @@ def plan_audit(
 
 
 def _create_edit_threat(threat: Ball, x: IndexedArray) -> L0:
-    """Returns one edit under the constraints of `threat`, within the ranges of the rows `x`."""
+    """Returns one edit under the constraints of `threat`. The rows `x` give its infinite bounds."""
     chunks = (threat.convert_inputs(chunk).numpy() for chunk in x.iter_chunks())
     extremes = np.concatenate([(chunk.min(0), chunk.max(0)) for chunk in chunks])
-    bounds = extremes.min(0), extremes.max(0)
+    low, high, scale = threat.limits
+    bounds = (
+        np.where(np.isfinite(low), low, np.minimum(extremes.min(0), high)),
+        np.where(np.isfinite(high), high, np.maximum(extremes.max(0), low)),
+    )
     masks = {name: np.broadcast_to(m, x.shape[1:]) for name, m in threat.constraints.items()}
-    return L0(1, bounds=bounds, scale=threat.scale, **masks)
+    return L0(1, bounds=bounds, scale=scale, fill_values=threat.fill_values, **masks)
 
 
-def _plan_scan(runner: AttackRunner, edit_threat: L0, mask: np.ndarray) -> tuple[np.ndarray, int]:
-    """Returns the rows of `mask` to scan and the number of values, within `_MAX_COST`."""
-    context = runner.context
-    indices = context.sample_indices(mask, _MIN_ROW_COUNT)
-    problem = context.classifier.create_row_problem(
+def _plan_scan(runner: AttackRunner, edit_threat: L0, mask: np.ndarray) -> tuple[int, int]:
+    """Returns the numbers of rows of `mask` and of values that can be scanned for `_MAX_COST`."""
+    indices = runner.context.sample_indices(mask, _PLANNING_ROW_COUNT)
+    problem = runner.context.classifier.create_row_problem(
         edit_threat, runner.read_inputs(indices), runner.predictions[indices]
     )
     max_query_count = _MAX_COST / (problem.x.shape[1] + _QUERY_OVERHEAD)
     value_count = _MAX_THRESHOLD_COUNT if problem.trees else _MAX_VALUE_COUNT
-    rows, features = np.zeros((1, 1), int), np.flatnonzero(problem.editable_mask.any(0))
     while True:
-        grid = create_value_grid(problem, value_count)[features]
-        values = problem.make_valid(rows, features[:, None], grid, np.False_)
-        row_count = int(max_query_count / (np.count_nonzero(np.diff(values, prepend=np.nan)) or 1))
+        row_count = int(max_query_count / count_scan_queries(problem, value_count))
         if value_count == 2 or row_count >= min(mask.sum(), _TARGET_ROW_COUNT):
-            return context.sample_indices(mask, max(row_count, _MIN_ROW_COUNT)), value_count
+            return row_count, value_count
         value_count = max(value_count * 3 // 4, 2)
+
+
+def _sample_strata(mask: np.ndarray, strata: np.ndarray, max_count: int, seed: int) -> np.ndarray:
+    """Returns sorted random indices of `mask`: equally many of each stratum, or all that it has."""
+    indices = np.random.default_rng(seed).permutation(np.flatnonzero(mask))
+    ranks = pd.Series(indices).groupby(strata[indices]).cumcount().to_numpy()
+    return np.sort(indices[np.argsort(ranks, kind="stable")[:max_count]])
 
 
 def _find_flipping_columns(
@@ -82,7 +91,10 @@ def _find_flipping_columns(
     )
     flip_mask = problem.reduce_to_columns(margins > 0)
     if isinstance(runner.threat, L0):  # The audit and the attacks share their single edits.
-        x_adv, rows = x.copy(), np.flatnonzero(flip_mask.any(1))
+        margins = np.where(
+            runner.threat.create_region(tf.constant(x)).editable_mask, margins, -np.inf
+        )
+        x_adv, rows = x.copy(), np.flatnonzero(margins.max(1) > 0)
         features = margins[rows].argmax(1)
         problem.write_values(x_adv, rows, features, values[rows, features])
         runner.record_candidates(indices[rows], x_adv[rows])
@@ -93,46 +105,75 @@ def _find_flipping_columns(
     return flip_mask
 
 
-def _find_immovable_features(runner: AttackRunner, edit_threat: L0) -> np.ndarray:
-    """Returns the categories, and the integer features whose radius is less than 1."""
-    threat = runner.threat
+def _find_immovable_features(
+    runner: AttackRunner, edit_threat: L0, flip_rates: np.ndarray
+) -> np.ndarray:
+    """Returns the features that the audit can change by a valid step, and the threat cannot.
+
+    A constant feature counts only if it flips a prediction, since a model may ignore it.
+    """
+    threat, (low, high, _) = runner.threat, edit_threat.limits
+    threat_low, threat_high, scale = threat.limits
+    immovable_mask = ((scale == 0) | (threat_low == threat_high)) & (flip_rates > 0)
     if isinstance(threat, L0):
-        return np.zeros(runner.x.shape[1], bool)
-    is_integer = np.all([(chunk % 1 == 0).all(0) for chunk in runner.x.iter_chunks()], 0)
-    low, high, _ = edit_threat.limits
-    is_short = (low < high) & (threat.epsilon * threat.limits[2] < 1 - 1e-6)
-    return ((is_integer | threat.integer) & is_short) | (np.asarray(edit_threat.categories) >= 0)
+        return immovable_mask
+    fill_values = np.asarray(edit_threat.fill_values, np.float32)
+    chunk_masks = [((x % 1 == 0) | (x == fill_values)).all(0) for x in runner.x.iter_chunks()]
+    # The scored rows alone may be integers by coincidence, so the range's ends must be too.
+    is_integer = np.all(chunk_masks, 0) & (low == low.round()) & (high == high.round())
+    is_short = (low < high) & (scale > 0) & (threat.epsilon * scale < 1 - 1e-6)
+    immovable_mask |= (is_integer | threat.integer) & is_short
+    return immovable_mask | (np.asarray(edit_threat.categories) >= 0)
 
 
-def _describe_accuracy(accuracy: float, example_count: int) -> dict[str, Any]:
-    interval = compute_interval(round(accuracy * example_count), example_count)
-    return {
-        "single_edit_accuracy": accuracy,
-        "single_edit_examples": example_count,
-        "intervals": {"single_edit_accuracy": interval},
-    }
+def _describe_accuracy(
+    robust_counts: np.ndarray, counts: np.ndarray, sampled_fractions: np.ndarray
+) -> dict[str, Any]:
+    """Returns the plain and the balanced accuracy. Each argument has one entry for each stratum."""
+    trials = np.maximum(counts * sampled_fractions, robust_counts)  # despite rounding errors
+    accuracy = float(np.sum(robust_counts * counts / trials) / counts.sum())
+    example_count = round(counts.sum() ** 2 / np.sum(counts**2 / trials))  # Kish's effective size
+    successes = round(accuracy * example_count)
+    intervals = {"single_edit_accuracy": compute_interval(successes, example_count)}
+    fields = {"single_edit_accuracy": accuracy, "single_edit_examples": example_count}
+    if len(counts) > 1:
+        fields["balanced_single_edit_accuracy"] = float(np.mean(robust_counts / trials))
+        intervals["balanced_single_edit_accuracy"] = compute_interval(robust_counts, trials)
+    return fields | {"intervals": intervals}
 
 
 def run_audit(runner: AttackRunner, labels: np.ndarray, plan: AuditPlan) -> dict[str, Any]:
-    """Scans the correct rows, or a random sample of them. Returns fields of `Report`.
+    """Scans the correct rows, or a random sample of each class's. Returns fields of `Report`.
 
-    The accuracy is the clean accuracy times the fraction of the scanned rows that no edit flips.
+    A class's accuracy is its clean accuracy times the fraction of its scanned rows that no edit
+    flips. There is no result if one row would cost more than `_MAX_COST`.
     """
-    edit_threat, names = plan
-    correct, total = get_scored_examples(runner.predictions, labels)
-    correct, feature_count = correct & (runner.predictions >= 0), runner.x.shape[1]
+    edit_threat, names = plan.edit_threat, plan.column_names
+    correct = get_scored_examples(runner.predictions, labels)[0] & (runner.predictions >= 0)
+    is_scored = (labels >= 0) | (labels < 0).all()
     if not correct.any():
-        return _describe_accuracy(0.0, total)
-    indices, value_count = _plan_scan(runner, edit_threat, correct)
+        counts = np.unique(labels[is_scored], return_counts=True)[1]
+        return _describe_accuracy(np.zeros(len(counts)), counts, np.ones(len(counts)))
+    row_count, value_count = _plan_scan(runner, edit_threat, correct)
+    if not row_count:
+        return {}
+    # A sample that is too small to cover every class has one stratum.
+    strata = labels if row_count >= len(np.unique(labels[correct])) else np.zeros_like(labels)
+    indices = _sample_strata(correct, strata, row_count, runner.context.seed)
     flip_mask = _find_flipping_columns(runner, edit_threat, indices, value_count)
-    accuracy = float(np.sum(~flip_mask.any(1)) * correct.sum() / (len(indices) * total))
-    example_count = round(total * len(indices) / int(correct.sum()))
 
-    columns = edit_threat.get_region_arrays().get("columns", np.arange(feature_count))
-    mutable_columns = np.unique(columns[np.broadcast_to(edit_threat.limits[2] > 0, feature_count)])
-    flip_rates, immovable_mask = flip_mask.mean(0), _find_immovable_features(runner, edit_threat)
+    _, codes = np.unique(np.where(is_scored, strata, strata[indices[0]]), return_inverse=True)
+    counts, correct_counts, scanned_counts, robust_counts = (
+        np.bincount(codes[subset], minlength=codes.max() + 1)
+        for subset in (is_scored, correct, indices, indices[~flip_mask.any(1)])
+    )
+    fractions = np.maximum(scanned_counts, 1) / np.maximum(correct_counts, 1)
+    flip_rates = np.average(flip_mask, 0, 1 / fractions[codes[indices]])
+    immovable_mask = _find_immovable_features(runner, edit_threat, flip_rates)
+    columns = edit_threat.get_region_arrays().get("columns", np.arange(len(names)))
+    mutable_columns = np.unique(columns[np.broadcast_to(edit_threat.limits[2] > 0, len(names))])
     ranking = mutable_columns[np.argsort(-flip_rates[mutable_columns], kind="stable")]
-    return _describe_accuracy(accuracy, example_count) | {
+    return _describe_accuracy(robust_counts, counts, fractions) | {
         "column_sensitivity": [
             {"column": names[index], "flip_rate": float(flip_rates[index])} for index in ranking
         ],

@@ -2,14 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import keras
 import numpy as np
 from keras import KerasTensor, layers
 
 from tfrobust.networks.photo import build_photo_body
-from tfrobust.networks.preprocessing import add_preprocessing
+from tfrobust.networks.preprocessing import add_preprocessing, mask_constant_features
 from tfrobust.utils.errors import InputError, suggest_name
 
 Body = Callable[[KerasTensor], KerasTensor]
@@ -136,7 +136,11 @@ def _resolve_body(name: str) -> Body:
 
 
 def build(
-    name: str, sample: np.ndarray, classes: int, preprocessing: str = "standard"
+    name: str,
+    sample: np.ndarray,
+    classes: int,
+    preprocessing: str = "standard",
+    training_batches: Iterable[np.ndarray] = (),
 ) -> keras.Model:
     """Returns an untrained network.
 
@@ -146,6 +150,7 @@ def build(
             uint8 images are scaled to [0, 1].
         classes: The number of logits.
         preprocessing: One of `PREPROCESSING`.
+        training_batches: All training rows. The network ignores features that are constant in them.
     """
     body = _resolve_body(name)
     if name != "mlp" and sample.ndim != 4:
@@ -156,5 +161,6 @@ def build(
     if sample.dtype == np.uint8:
         sample = sample / np.float32(255)
     inputs = keras.Input(sample.shape[1:])
-    logits = layers.Dense(classes)(body(add_preprocessing(inputs, preprocessing, sample)))
+    x = add_preprocessing(mask_constant_features(inputs, training_batches), preprocessing, sample)
+    logits = layers.Dense(classes)(body(x))
     return keras.Model(inputs, logits, name=name.replace("-", "_"))

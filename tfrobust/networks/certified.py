@@ -1,10 +1,12 @@
 """The network for training on interval bounds. It is made of stock Keras layers."""
 
+from collections.abc import Iterable
+
 import keras
 import numpy as np
 from keras import KerasTensor, layers
 
-from tfrobust.networks.preprocessing import add_preprocessing
+from tfrobust.networks.preprocessing import add_preprocessing, mask_constant_features
 
 _MAX_THRESHOLD_COUNT = 8
 _THRESHOLD_GAIN = 10.0  # the change of a sigmoid's argument when a pixel moves by the radius
@@ -56,6 +58,7 @@ def build_certified_network(
     classes: int,
     linf_epsilon: float = 0.0,
     pixel_bounds: tuple[float, float] = (0.0, 1.0),
+    training_batches: Iterable[np.ndarray] = (),
 ) -> keras.Model:
     """Returns an untrained network for `methods.Certified`: a convnet, or a perceptron for rows.
 
@@ -65,6 +68,7 @@ def build_certified_network(
         linf_epsilon: The L∞ radius on images, or 0 for any other threat. From about 1/19 of the
             pixels' range, a thermometer code replaces the normalisation.
         pixel_bounds: The range of the pixels.
+        training_batches: All training rows. The network ignores features that are constant in them.
     """
     inputs = keras.Input(sample.shape[1:])
     is_image = sample.ndim == 4 and min(sample.shape[1:3]) >= 5
@@ -72,7 +76,7 @@ def build_certified_network(
     if len(thresholds):
         x = _add_thermometer_code(inputs, thresholds, linf_epsilon)
     else:
-        x = add_preprocessing(inputs, "standard", sample)
+        x = add_preprocessing(mask_constant_features(inputs, training_batches), "standard", sample)
     if is_image:
         x = _add_block(x, 32, 4, 2) if max(x.shape[1:3]) > 16 else _add_block(x, 32, 3)
         x = _add_block(x, 64, 4, 2)

@@ -1,6 +1,7 @@
 """Normalisation as stock Keras layers, so that a radius is always in input units."""
 
 import math
+from collections.abc import Iterable
 
 import keras
 import numpy as np
@@ -41,6 +42,23 @@ def _add_zca(x: keras.KerasTensor, sample: np.ndarray) -> keras.KerasTensor:
     whitened = layer(keras.layers.Flatten()(x))
     layer.set_weights([matrix, -sample.mean(0).ravel() @ matrix])
     return keras.layers.Reshape(sample.shape[1:])(whitened)
+
+
+def mask_constant_features(
+    x: keras.KerasTensor, batches: Iterable[np.ndarray]
+) -> keras.KerasTensor:
+    """Replaces each feature of rows that is constant over `batches` by that constant.
+
+    The weights of such a feature learn nothing, and would respond arbitrarily to a change of it.
+    The layer has no weights, and is the identity on `batches`. Images are returned unchanged.
+    """
+    if len(x.shape) != 2 or not (extremes := [(b.min(0), b.max(0)) for b in batches]):
+        return x
+    low, high = np.min(extremes, (0, 1)), np.max(extremes, (0, 1))
+    if (is_varying := low < high).all():
+        return x
+    scale, offset = is_varying.astype(float), np.where(is_varying, 0.0, low)
+    return keras.layers.Rescaling(scale.tolist(), offset.tolist())(x)
 
 
 def add_preprocessing(x: keras.KerasTensor, kind: str, sample: np.ndarray) -> keras.KerasTensor:

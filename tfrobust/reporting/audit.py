@@ -13,24 +13,30 @@ def _format_rate(report: Report, metric: str) -> str:
     return f"{getattr(report, metric):.1%} (95% interval {low:.1%} to {high:.1%})"
 
 
+def _is_balanced(report: Report) -> bool:
+    return report.headline[0] == "balanced_robust_accuracy"
+
+
 def format_single_edit_accuracy(report: Report) -> str:
-    if report.single_edit_accuracy is None:
+    """Returns the audit's figure in the headline's metric, or "" if the report lacks that."""
+    value, metric = report.single_edit_accuracy, "recall" if report.attacked_class else "accuracy"
+    if _is_balanced(report):
+        value, metric = report.balanced_single_edit_accuracy, "balanced accuracy"
+    if value is None:
         return ""
-    metric = "accuracy" if report.attacked_class is None else "recall"
     metric = "stability" if report.headline[1] is None else metric
-    return (
-        f"When any one mutable column takes any value of its range, {metric} is "
-        f"{report.single_edit_accuracy:.1%}."
-    )
+    return f"When any one mutable column takes any value of its range, {metric} is {value:.1%}."
 
 
 def format_audit(report: Report) -> list[str]:
     """Returns the worst columns, those that the radius cannot change, and the flags to train."""
     if report.single_edit_accuracy is None:
         return []
+    title, metric = "Single-edit accuracy", "single_edit_accuracy"
+    if _is_balanced(report) and report.balanced_single_edit_accuracy is not None:
+        title, metric = "Balanced single-edit accuracy", "balanced_single_edit_accuracy"
     sentences = [
-        f"Single-edit accuracy is {_format_rate(report, 'single_edit_accuracy')}, on "
-        f"{report.single_edit_examples:,} examples."
+        f"{title} is {_format_rate(report, metric)}, on {report.single_edit_examples:,} examples."
     ]
     worst = [entry for entry in report.column_sensitivity[:_MAX_COLUMN_COUNT] if entry["flip_rate"]]
     if worst:

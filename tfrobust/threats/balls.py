@@ -136,11 +136,13 @@ class L0(Ball):
     """Any `epsilon` columns of a row may change, each to any value within its bounds.
 
     An input may lie outside the bounds. `scale` only distinguishes mutable features (positive) from
-    frozen ones (zero). An edit of a missing value clears its mark.
+    frozen ones (zero). An edit can fill a missing value, which clears its mark. It can also empty a
+    cell that has a mark, whatever its bounds, unless the column changes in one direction only.
 
     Attributes:
         categories: For each one-hot feature, a non-negative id that the features of its column
-            share; -1 for the others. An edit sets such a column to any one category.
+            share; -1 for the others. An edit sets such a column to any one category, or to all
+            zeros: an empty cell, or a category that has no feature.
     """
 
     categories: ArrayLike = dataclasses.field(default=-1, kw_only=True, repr=False)
@@ -163,8 +165,19 @@ class L0(Ball):
         arrays = super().get_region_arrays()
         categories, marks = np.broadcast_arrays(self.categories, self.missing_marks)
         if (categories >= 0).any() or marks.any():
-            arrays |= {"columns": self._get_columns(len(marks)), "one_hot": categories >= 0}
+            arrays |= {
+                "columns": self._get_columns(len(marks)),
+                "one_hot": categories >= 0,
+                "settable_marks": self._get_settable_marks(len(marks)),
+                "reset_values": np.where(np.roll(marks, -1), self.fill_values, 0).astype("f"),
+            }
         return arrays
+
+    def _get_settable_marks(self, feature_count: int) -> np.ndarray:
+        """Returns whether each feature is the missing mark of a column that an edit can empty."""
+        is_one_sided = np.logical_or(self.increase_only, self.decrease_only)
+        can_be_emptied = np.broadcast_to((self.limits[2] > 0) & ~is_one_sided, feature_count)
+        return np.asarray(self.missing_marks) & np.roll(can_be_emptied, 1)
 
     def _get_columns(self, feature_count: int) -> np.ndarray:
         """Returns, for each feature, the index of the first feature of its column."""
@@ -206,13 +219,22 @@ class L0(Ball):
         # A missing value has no direction, and becomes an integer where changes must be integers.
         origin = np.where(self._find_missing_values(x), x_adv - x_adv % 1, x)
         origin = np.where(self._find_missing_values(x) & ~np.asarray(self.integer), x_adv, origin)
-        is_valid_number = (x_adv >= low) & (x_adv <= high)
+        is_valid_number = (x_adv >= low) & (x_adv <= high) & (scale > 0)
         is_valid_number &= self._satisfies_constraints(origin, x_adv)
-        is_valid_category = np.isin(x_adv, (0, 1)) & (self._sum_by_column(x_adv)[:, columns] == 1)
+        is_valid_mark = (x_adv == 0) | ((x_adv == 1) & self._get_settable_marks(x.shape[1]))
+        category_counts = self._sum_by_column(x_adv)[:, columns]
+        is_valid_category = np.isin(x_adv, (0, 1)) & (category_counts <= 1)
+        # The new category must be mutable; in an emptied cell, the previous one.
+        is_valid_category &= (scale > 0) | (np.where(category_counts, x_adv, x) == 0)
         valid_mask = np.select(
-            [~edited_mask, np.asarray(self.missing_marks), np.asarray(self.categories) >= 0],
-            [True, x_adv == 0, is_valid_category & ((scale > 0) | (x_adv == 0))],
-            is_valid_number & (scale > 0),
+            [
+                ~edited_mask,
+                np.asarray(self.missing_marks),
+                np.asarray(self.categories) >= 0,
+                self._find_missing_values(x_adv),
+            ],
+            [True, is_valid_mark, is_valid_category, x_adv == np.asarray(self.fill_values, "f")],
+            is_valid_number,
         )
         return valid_mask.all(axis=1) & (self.count_edits(x, x_adv) <= radius * (1 + 1e-5))
 

@@ -29,6 +29,7 @@ class Threat(ValidatedOptions):
         decrease_only: Likewise, whether a feature cannot increase.
         missing_marks: For rows, true at each 0/1 feature that marks the preceding feature as
             missing. A missing value has no neighbourhood, so only `L0` changes it.
+        fill_values: The value of each feature while it is marked as missing, such as its median.
     """
 
     bounds: tuple[ArrayLike, ArrayLike] | None = (0.0, 1.0)
@@ -37,6 +38,7 @@ class Threat(ValidatedOptions):
     increase_only: ArrayLike = dataclasses.field(default=False, repr=False)
     decrease_only: ArrayLike = dataclasses.field(default=False, repr=False)
     missing_marks: ArrayLike = dataclasses.field(default=False, repr=False)
+    fill_values: ArrayLike = dataclasses.field(default=0.0, repr=False)
 
     region_type: ClassVar[type[regions.Region]]
 

@@ -1,7 +1,8 @@
 """The geometry of L0 around a batch of rows: a few columns, each set to any valid value.
 
-An edit is a feature and a value. It sets the other features of that column to zero: the previous
-category, or the mark of a missing value. δ is in input units.
+An edit is a feature and a value. It resets the other features of that column: a category or a
+missing mark to 0, and a number to its fill value. So a cell is emptied by setting its mark to 1, or
+its current category to 0. δ is in input units.
 """
 
 import tensorflow as tf
@@ -16,11 +17,14 @@ class L0Region(BallRegion):
 
     Args:
         columns: For each feature, the index of the first feature of its column.
-        one_hot: Whether each feature is a category. `Region` has the other arguments.
+        one_hot: Whether each feature is a category.
+        settable_marks: Whether each feature is a missing mark that an edit can set.
+        reset_values: Each feature's value after an edit of another feature of its column.
+            `Region` has the other arguments.
 
     Attributes:
         edit_low: The lowest value that an edit can give each feature of each row.
-        edit_high: The highest such value. Both are 1 for a category.
+        edit_high: The highest such value. For a category or a mark, both are its complement.
         editable_mask: Whether each feature of each row has a valid edit.
     """
 
@@ -38,9 +42,12 @@ class L0Region(BallRegion):
         missing_marks: tf.Tensor | bool = False,
         columns: tf.Tensor | None = None,
         one_hot: tf.Tensor | bool = False,
+        settable_marks: tf.Tensor | bool = False,
+        reset_values: tf.Tensor | float = 0.0,
     ) -> None:
-        self._columns, self._integer_mask, self._one_hot = columns, integer, one_hot
-        self._is_indicator = tf.logical_or(one_hot, missing_marks)
+        self._columns, self._integer_mask = columns, integer
+        self._missing_marks, self._reset_values = missing_marks, reset_values
+        self._is_indicator = is_indicator = tf.logical_or(one_hot, missing_marks)
         missing_mask = find_missing_values(x, missing_marks)
         self._origin = origin = tf.where(missing_mask, 0.0, x)  # of the integer steps
         low = tf.where(increase_only & ~missing_mask, tf.maximum(low, x), low)
@@ -49,10 +56,12 @@ class L0Region(BallRegion):
             origin - round_down(origin - low),
             origin + round_down(high - origin),
         )
-        low = tf.where(one_hot, 1.0, tf.where(integer, tf.maximum(integer_low, low), low))
-        high = tf.where(one_hot, 1.0, tf.where(integer, tf.minimum(integer_high, high), high))
+        low = tf.where(integer, tf.maximum(integer_low, low), low)
+        high = tf.where(integer, tf.minimum(integer_high, high), high)
+        low, high = (tf.where(is_indicator, tf.cast(x != 1, x.dtype), v) for v in (low, high))
         is_unchanged = (low == x) & (high == x) & ~missing_mask
-        self.editable_mask = (scale > 0) & (low <= high) & ~(is_unchanged | missing_marks)
+        is_mutable = tf.where(missing_marks, settable_marks & (x == 0), scale > 0)
+        self.editable_mask = is_mutable & (low <= high) & ~is_unchanged
         self.edit_low, self.edit_high = (tf.where(self.editable_mask, v, x) for v in (low, high))
         box = (
             tf.where(self._is_indicator, 0.0, self.edit_low),
@@ -80,19 +89,22 @@ class L0Region(BallRegion):
     def create_edits(self, selected_mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         """Returns the δ that sets the selected features, at most one in a column, to `values`."""
         selected_mask &= self.editable_mask
-        others = tf.where(self.expand_to_columns(selected_mask), 0.0, self.x)
+        others = tf.where(self.expand_to_columns(selected_mask), self._reset_values, self.x)
         return tf.where(selected_mask, self._make_valid(values), others) - self.x
 
     def apply_perturbation(self, delta: tf.Tensor) -> tf.Tensor:
         x_adv = self.x + delta
         is_number = self.expand_to_columns(delta != 0) & ~self._is_indicator
-        return tf.where(is_number, self._make_valid(x_adv), x_adv)
+        missing_mask = find_missing_values(x_adv, self._missing_marks)
+        numbers = tf.where(missing_mask, self._reset_values, self._make_valid(x_adv))
+        return tf.where(is_number, numbers, x_adv)
 
     def estimate_gains(self, gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each feature's best value for a linear function, and that function's increase."""
         values = tf.where(gradient > 0, self.edit_high, self.edit_low)
-        cleared = self._sum_by_column(tf.where(self._is_indicator, gradient * self.x, 0.0))
-        return values, gradient * tf.where(self._one_hot, 1.0, values - self.x) - cleared
+        reset_gains = gradient * (self._reset_values - self.x)
+        other_gains = self._sum_by_column(reset_gains) - reset_gains
+        return values, gradient * (values - self.x) + other_gains
 
     def sample_values(self, rng: StatelessRng) -> tf.Tensor:
         """Returns a value for each feature: either end of its range, or one between them."""
@@ -130,7 +142,11 @@ class L0Region(BallRegion):
     def project(self, delta: tf.Tensor) -> tf.Tensor:
         """Keeps the edits that are largest relative to their feature's range."""
         sizes = tf.math.divide_no_nan(tf.abs(delta), self.high - self.low)
-        return self._create_best_edits(self.x + delta, tf.where(self._one_hot, delta, sizes))
+        sizes = tf.where(find_missing_values(delta - 0.5, self._missing_marks), 0.0, sizes)
+        # A change of category clears one feature and sets another, which must rank higher.
+        indicator_scores = tf.where(self.x == 1, -0.99 * delta, delta)
+        scores = tf.where(self._is_indicator, indicator_scores, sizes)
+        return self._create_best_edits(self.x + delta, scores)
 
     def sample_start(self, rng: StatelessRng) -> tf.Tensor:
         scores = rng.fold_in("features").uniform(self.x.shape[1:])
