@@ -48,7 +48,7 @@ def run(tmp_path_factory):
 def test_the_report_obeys_the_threat_and_escapes_the_users_text(run):
     report = Report.load(run / "report.json")
     assert 0 < report.robust_accuracy < report.clean_accuracy
-    assert "never changing age, town" in report.threat["description"]
+    assert "never changing age; not covering town (text)" in report.threat["description"]
     with np.load(run / "adversarial.npz") as saved:
         ages = create_rows().age.to_numpy("float32")[saved["index"]]
         np.testing.assert_array_equal(saved["x_adv"][ages > 0, 0], ages[ages > 0])
@@ -72,6 +72,16 @@ def test_evaluate_takes_the_stored_threat_and_scores_only_held_out_rows(run, run
 
     assert run_cli(f"{line} --epsilon=0.2 --attacks=none --run_dir=replaced")[0] == 0
     assert Report.load("replaced/report.json").threat["scale"][0] > 0
+
+
+def test_a_file_of_one_class_is_scored_under_the_stored_ranges(run, tmp_path):
+    rows = create_rows(seed=1)[:40].dropna()
+    options = {"norm": "l0", "epsilon": 1, "mutable_columns": "pay", "attacks": "fgsm"}
+    report = tfrobust.runs.evaluate_file(
+        model=run / "model.keras", data=rows[rows.kind == "=1+1"], run_dir=tmp_path, **options
+    )
+    assert report.clean_accuracy > 0.9
+    assert report.robust_accuracy == report.single_edit_accuracy == 0
 
 
 def test_predict_finds_columns_by_name_and_attacks_only_when_asked(run, run_cli):

@@ -60,6 +60,38 @@ def test_the_single_edit_threat_keeps_frozen_columns_and_can_change_text():
     assert (threat.epsilon, threat.scale.tolist()) == (1, [0, 1, 0, 1, 1, 1, 0])
 
 
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        ({}, "changing age; not covering country (text); not covering version (constant)"),
+        ({"norm": "l0"}, "(L0), never changing age; not covering version (constant)"),
+        ({"epsilon": "1,version=1", "frozen": "country"}, "units, never changing country"),
+    ],
+)
+def test_only_a_frozen_column_is_described_as_never_changing(options, ending):
+    table = TableEncoder.fit([FRAME.assign(version=3)], [])
+    config = resolve_options(table, **{"epsilon": 1, "frozen": "age"} | options)
+    assert config.description.endswith(ending)
+    assert [limit[-1] for limit in config.edit_threat.limits] == [0, 6, 1]
+
+
+def test_a_radius_on_categories_alone_is_refused_with_the_flags_of_l0():
+    with pytest.raises(InputError, match="--norm=l0 --epsilon=1"):
+        resolve_options(TableEncoder.fit([FRAME[["country"]]], []), epsilon=0.1)
+
+
+@pytest.mark.parametrize("text_columns", [[], ["message"]])
+def test_free_text_is_no_category(text_columns):
+    frame = pd.DataFrame({"message": [f"see you at gate {index}" for index in range(30)]})
+    with pytest.raises(InputError, match="'message' is left out, as it holds free text") as error:
+        TableEncoder.fit([frame], [], text_columns=text_columns)
+    assert "image" not in str(error.value)
+    warnings = []
+    table = TableEncoder.fit([frame.assign(size=0.5)], warnings, text_columns=text_columns)
+    assert table.features == ["size"]
+    assert "free text" in warnings[0]
+
+
 def test_a_table_without_stored_ranges_needs_bounds_under_l0_only():
     columns = [dataclasses.replace(c, minimum=None, maximum=None) for c in SCHEMA.table.columns]
     assert resolve_options(TableEncoder(columns), epsilon=0.1).edit_threat is None

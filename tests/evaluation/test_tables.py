@@ -7,14 +7,19 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 from sklearn import ensemble, linear_model, model_selection, neighbors, pipeline, preprocessing
 
 import tfrobust
 from tfrobust.attacks.trees import read_trees
+from tfrobust.config.threat import resolve_threat
+from tfrobust.config.threat_options import ThreatOptions
+from tfrobust.data.tables import TableEncoder
 from tfrobust.evaluation import Report, predict_logits, single_edit
 from tfrobust.pipeline.estimators import EstimatorAdapter
+from tfrobust.reporting.adversarial_rows import build_changes_table
 from tfrobust.reporting.examples import build_examples_table
-from tfrobust.reporting.text import render_text
+from tfrobust.reporting.text import format_headline, render_text
 from tfrobust.threats import L0, L2, Linf
 from tfrobust.utils.errors import InputError
 
@@ -53,7 +58,7 @@ def test_edits_of_a_linear_model_equal_the_exact_worst_case():
         increase_only=np.arange(7) == 2,
         categories=np.array([-1, -1, -1, -1, 0, 0, 0]),
     )
-    edits = {"a": (0, [0, 1]), "b": (1, [0, 3]), "c": (2, [1]), "e": (slice(4, 7), np.eye(3))}
+    edits = {"a": (0, [0, 1]), "b": (1, [0, 3]), "c": (2, [1]), "e": (slice(4, 7), np.eye(4, 3))}
 
     def find_flips(names):
         flip_mask = np.zeros(len(x), bool)
@@ -117,7 +122,7 @@ class Window:
         return np.stack([1 - probabilities, probabilities], 1)
 
 
-@pytest.mark.parametrize("max_cost", [single_edit._MAX_COST, 1])
+@pytest.mark.parametrize("max_cost", [single_edit._MAX_COST, 1e6])
 def test_the_audit_finds_interior_values_and_names_immovable_columns(max_cost, monkeypatch):
     monkeypatch.setattr(single_edit, "_MAX_COST", max_cost)
     index = np.arange(120)
@@ -125,13 +130,101 @@ def test_the_audit_finds_interior_values_and_names_immovable_columns(max_cost, m
     threat = Linf(0.01, bounds=None, scale=[0, 1, 1])
     report = evaluate(Window(), (frame, np.zeros(120, int)), threat, "fgsm", self_check=False)
     assert (report.robust_accuracy, report.single_edit_accuracy) == (1, 0)
-    assert report.single_edit_examples == (120 if max_cost > 1 else 100)
+    assert report.single_edit_examples == (120 if max_cost > 1e6 else 37)
     assert report.column_sensitivity == [
         {"column": "share", "flip_rate": 1},
         {"column": "flag", "flip_rate": 0},
     ]
     assert report.immovable_columns == ["flag"]
     assert "--norm=l0 --epsilon=1 --mutable_columns=share\n" in render_text(report)
+
+
+class LinearEstimator:
+    """Predicts 1 where `x @ weights + bias` is positive, and counts its queries."""
+
+    def __init__(self, weights, bias=0.0):
+        self.weights, self.bias, self.query_count = np.asarray(weights), bias, 0
+
+    def predict_proba(self, x):
+        self.query_count += len(x)
+        probabilities = special.expit(x @ self.weights + self.bias)
+        return np.stack([1 - probabilities, probabilities], 1)
+
+
+def evaluate_table(model, frame, label, **options):
+    """Resolves the threat `options` on the whole `frame`, and scores its first rows."""
+    table = TableEncoder.fit([frame], [])
+    config = resolve_threat(ThreatOptions(**options), table)
+    names = [column.name for column in table.columns for _ in column.features]
+    data = table.encode(frame[:3]), np.full(3, label)
+    audit_options = {"edit_threat": config.edit_threat, "column_names": names}
+    report = evaluate(model, data, config.ball, "fgsm", self_check=False, **audit_options)
+    return report, build_changes_table(report.verdicts, range(3), table)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "bias"), [("amount", [0, -2, 0, 0], 1), ("shop", [0, 0, 2, 2], -1)]
+)
+def test_an_emptied_cell_is_an_edit(name, weights, bias):
+    frame = pd.DataFrame({"amount": [0.1, 7.3, 2.9, None], "shop": list("abab")})
+    model = LinearEstimator(weights, bias)
+    report, changes = evaluate_table(model, frame, 1, norm="l0", epsilon=1)
+    assert (report.clean_accuracy, report.robust_accuracy, report.single_edit_accuracy) == (1, 0, 0)
+    assert changes[["column", "adversarial"]].to_numpy().tolist() == [[name, ""]] * 3
+    report, _ = evaluate_table(model, frame, 1, norm="linf", epsilon=0.1)
+    assert (report.robust_accuracy, report.single_edit_accuracy) == (1, 0)
+    assert report.column_sensitivity[0] == {"column": name, "flip_rate": 1}
+
+
+@pytest.mark.parametrize("norm", ["linf", "l0"])
+def test_the_audit_names_a_constant_column_that_the_model_reads(norm):
+    frame = pd.DataFrame({"share": [0, 0, 0, 0.7], "read": 0, "ignored": 0})
+    report, _ = evaluate_table(LinearEstimator([0.1, 2, 0], 1), frame, 1, norm=norm, epsilon=1)
+    assert (report.robust_accuracy, report.single_edit_accuracy) == (1, 0)
+    assert report.immovable_columns == ["read"]
+
+
+@pytest.mark.parametrize(("bounds", "expected"), [((0, 9), 0), ((0, np.inf), 0), (None, 1)])
+def test_the_audit_prefers_finite_bounds_to_the_scored_rows(bounds, expected):
+    data = np.linspace(7, 8, 10)[:, None], np.ones(10, int)
+    report = evaluate(
+        LinearEstimator([1], -5), data, Linf(0.1, bounds=bounds), "fgsm", self_check=False
+    )
+    assert report.single_edit_accuracy == expected
+
+
+@pytest.mark.parametrize("max_cost", [1e5, 1e7])
+def test_the_audit_of_a_wide_table_stays_within_its_cost(max_cost, monkeypatch):
+    monkeypatch.setattr(single_edit, "_MAX_COST", max_cost)
+    x, model = create_rows(50, 300)[0], LinearEstimator(np.full(300, 0.01), 5)
+    query_counts, reports = [], []
+    for edit_threat in (False, True):
+        options = {"self_check": False, "edit_threat": edit_threat}
+        reports.append(evaluate(model, (x, [1] * 50), Linf(0.1, bounds=None), "fgsm", **options))
+        query_counts.append(model.query_count - sum(query_counts))
+    assert query_counts[1] - query_counts[0] <= max_cost / (300 + single_edit._QUERY_OVERHEAD)
+    if max_cost < 1e7:
+        assert reports[1].single_edit_accuracy is None
+    else:
+        assert reports[1].single_edit_examples == 27
+        assert reports[1].intervals["single_edit_accuracy"] == pytest.approx([0.025 ** (1 / 27), 1])
+
+
+@pytest.mark.parametrize("max_cost", [single_edit._MAX_COST, 1e6])
+def test_the_audit_is_balanced_where_the_headline_is(max_cost, monkeypatch):
+    monkeypatch.setattr(single_edit, "_MAX_COST", max_cost)
+    y = np.arange(1000) < 10
+    x = np.float32(np.outer(y, [1, 1]))  # One edit hides the rare class, and none imitates it.
+    report = evaluate(
+        LinearEstimator([1, 1], -1.5), (x, y.astype(int)), Linf(0.01), "fgsm", self_check=False
+    )
+    assert report.headline == ("balanced_robust_accuracy", 1)
+    assert report.single_edit_accuracy == pytest.approx(0.99)
+    assert report.balanced_single_edit_accuracy == pytest.approx(0.5)
+    assert report.column_sensitivity[0]["flip_rate"] == pytest.approx(0.01)
+    low, high = report.intervals["balanced_single_edit_accuracy"]
+    assert 0.4 < low < 0.5 < high < 0.7
+    assert "balanced accuracy is 50.0%" in format_headline(report)
 
 
 def test_a_detector_is_attacked_on_one_class_and_its_curve_is_exact(tmp_path):
@@ -285,7 +378,7 @@ def test_adversarial_csv_has_valid_edits_in_the_tables_units(run_cli, tmp_path):
     assert status == 1
     assert "robust recall is" in stderr
     assert "stayed detected" in stdout
-    changes = pd.read_csv("run/adversarial.csv", dtype=str)
+    changes = pd.read_csv("run/adversarial.csv", dtype=str, keep_default_na=False)
     examples = pd.read_csv("run/examples.csv", dtype=str)
     broken = examples[(examples.prediction == "fraud") & (examples.robust == "0")]
     assert len(broken)
@@ -294,7 +387,7 @@ def test_adversarial_csv_has_valid_edits_in_the_tables_units(run_cli, tmp_path):
     edited = rows.astype(str).iloc[changes.input.astype(int) - offset].reset_index(drop=True)
     for index, (_, column, original, adversarial) in changes.iterrows():
         assert edited.loc[index, column] == original
-        assert adversarial in {"de", "fr", "us"} or int(original) < int(adversarial) <= 5
+        assert adversarial in {"de", "fr", "us", ""} or int(original) < int(adversarial) <= 5
         edited.loc[index, column] = adversarial
     edited.to_csv("edited.csv", index=False)
     assert set(tfrobust.predict("run/model.keras", "edited.csv").prediction) == {"ok"}

@@ -107,11 +107,6 @@ def test_l2_with_integers_is_valid_and_near_the_exact_worst_case():
             changes = np.clip(x + np.append(change, -(remainder**0.5)), 0, 6) - x
             gains = (weights * changes)[:, :3].sum(1) + np.maximum(weights * changes, 0)[:, 3]
             best_gains = np.maximum(best_gains, gains)
-    print(
-        found_gains.sum() / best_gains.sum(),
-        np.mean(found_gains > 0.995 * best_gains - 1e-6),
-        np.min((found_gains + 1e-6) / (best_gains + 1e-6)),
-    )
     assert found_gains.sum() > 0.97 * best_gains.sum()
 
 
@@ -141,7 +136,7 @@ def list_column_values(row):
     """Returns the extreme values of each mutable column of `EDIT_OPTIONS`, and its own."""
     lowest = -1 if row[2] else max(row[1], -1)
     numbers = [(lowest, 0), (2, 0)] if lowest <= 2 else []
-    return [(row[0],), (0,), (4,)], [tuple(row[1:3]), *numbers], [row[3:6], *np.eye(3)]
+    return [(row[0],), (0,), (4,)], [tuple(row[1:3]), *numbers], [row[3:6], *np.eye(4, 3)]
 
 
 @pytest.mark.parametrize("edit_count", [1, 2])
@@ -190,7 +185,6 @@ def test_the_edit_search_finds_an_edit_that_the_gradient_hides():
         [5, 0.5, 1, 1, 0, 0, 7],  # outside the bounds
         [1, 1.5, 1, 1, 0, 0, 7],  # a value that is still marked as missing
         [1, 0.5, 1, 1, 1, 0, 7],  # two categories
-        [1, 0.5, 1, 0, 0, 0, 7],  # no category
         [1, 0.5, 1, 1, 0, 0, 8],  # a frozen column
         [2, 0.5, 1, 0, 1, 0, 7],  # two edits
     ],

@@ -162,13 +162,15 @@ def run_audit(runner: AttackRunner, labels: np.ndarray, plan: AuditPlan) -> dict
     indices = _sample_strata(correct, strata, row_count, runner.context.seed)
     flip_mask = _find_flipping_columns(runner, edit_threat, indices, value_count)
 
-    _, codes = np.unique(np.where(is_scored, strata, strata[indices[0]]), return_inverse=True)
+    stratum_ids = np.unique(strata[is_scored])
+    codes = np.searchsorted(stratum_ids, strata)
     counts, correct_counts, scanned_counts, robust_counts = (
-        np.bincount(codes[subset], minlength=codes.max() + 1)
+        np.bincount(codes[subset], minlength=len(stratum_ids))
         for subset in (is_scored, correct, indices, indices[~flip_mask.any(1)])
     )
     fractions = np.maximum(scanned_counts, 1) / np.maximum(correct_counts, 1)
-    flip_rates = np.average(flip_mask, 0, 1 / fractions[codes[indices]])
+    flipped, unflipped = (1 / fractions[codes[indices]] @ m for m in (flip_mask, ~flip_mask))
+    flip_rates = flipped / (flipped + unflipped)
     immovable_mask = _find_immovable_features(runner, edit_threat, flip_rates)
     columns = edit_threat.get_region_arrays().get("columns", np.arange(len(names)))
     mutable_columns = np.unique(columns[np.broadcast_to(edit_threat.limits[2] > 0, len(names))])
