@@ -107,7 +107,7 @@ def test_flagfiles_are_utf8_nest_by_relative_path_and_lose_to_typed_flags(tmp_pa
         ("train --run_dir=three.keras/run", "Cannot write"),
         ("evaluate", "--model"),
         ("evaluate --model=three.keras", "lacks the class"),
-        ("predict --model=three.keras --data=digits --out=wide.keras", "Choose another name"),
+        ("predict --model=three.keras --data=digits --out=wide.keras", "choose another --out"),
         ("tune --method=pgd", "nothing left to search"),
     ],
 )
@@ -122,6 +122,19 @@ def test_bad_input_exits_with_2_before_anything_is_written(
     assert (status, Path("runs").exists()) == (2, False)
     assert message in stderr
     assert len(stderr.splitlines()) <= 4
+
+
+def test_predictions_are_replaced_until_a_cell_is_corrected(run_cli, build_test_network, digits):
+    build_test_network().save("model.keras")
+    line = "predict --model=model.keras --data=x.npy --out=predictions.csv"
+    for count in (2, 3):
+        np.save("x.npy", digits[0][:count])
+        assert run_cli(line)[0] == 0
+    path = Path("predictions.csv")
+    path.write_text(corrected := path.read_text().replace("\n3,", "\n4,"))
+    status, _, stderr = run_cli(line)
+    assert (status, path.read_text()) == (2, corrected)
+    assert "predictions.csv exists" in stderr
 
 
 def test_the_command_sets_its_backend_encoding_and_sigterm_handler(tmp_path, trained_network):

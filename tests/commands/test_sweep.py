@@ -57,3 +57,13 @@ def test_a_sweep_pairs_runs_by_seed_resumes_and_can_be_extended(run_cli):
     assert stdout == Path("s/results.md").read_text("utf-8")
     assert rf"pseudo\_label & {100 * second.mean():.1f} $\pm$" in Path("s/results.tex").read_text()
     assert Path("s/results.png").stat().st_size > 5000
+
+    for name, flags in (
+        ("s/results.tex", ""),
+        (directories[1] / "seed-1/split.csv", "--overwrite"),
+    ):
+        Path(name).write_text("annotated")
+        status, _, stderr = run_cli(f"{line} --seed_count=2 --run_dir=s {flags}")
+        assert (status, Path(name).read_text()) == (2, "annotated")
+        assert stderr.startswith(f"tfrobust: {name} exists")
+        assert Path("s/results.csv").exists()

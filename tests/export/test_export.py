@@ -42,15 +42,14 @@ def model_path(tmp_path, build_test_network):
 
 def test_the_manual_serves_rows_without_tensorflow(run_cli):
     training = {
-        "island": ["Dream", "Biscoe", "Île Verte", "Dream"],
+        "island": ["Dream", "None", "Île Verte", "007"],
         "bill_length_mm": [39.1, 46.5, np.nan, 50.2],
         "body_mass_g": [3750.5, 5200, 3400, 4100],
     }
     save_table_model("runs/penguins/model.keras", pd.DataFrame(training))
-    rows = (
-        "body_mass_g,island,bill_length_mm\n,Dream,39.5\n4000,ÎLE  verte ,NA\n5100,NA,44\n1,Elba,3"
-    )
-    Path("penguins.csv").write_text(rows, "utf-8")
+    rows = ["body_mass_g,island,bill_length_mm", ",Dream,39.5", "4000,ÎLE  verte ,NA", "5100,NA,44"]
+    rows += ["1,Elba,3", "?,None, ? ", "n/a,,41", "4100,007,null"]
+    Path("penguins.csv").write_text("\n".join(rows), "utf-8")
     for line in re.findall(r"^tfrobust (export .*)", PAGE, re.MULTILINE):
         status, output, _ = run_cli(line)
         assert status == 0
@@ -104,8 +103,12 @@ def test_only_an_earlier_export_is_replaced(tmp_path, model_path):
     (tmp_path / "served/notes.txt").write_text("Added later.")
     paths = sorted(tmp_path.rglob("*"))
     for name in ("other.onnx", "served", "served/notes.txt", "."):
-        with pytest.raises(InputError, match="did not write"):
+        with pytest.raises(InputError, match=r"did not write|not a directory|reads as --model"):
             tfrobust.export_model(model_path, tmp_path / name)
+    (tmp_path / "served/notes.txt").rename(tmp_path / "notes.txt")
+    with pytest.raises(InputError, match="reads as --model"):
+        tfrobust.export_model(tmp_path / "served", tmp_path / "served")
+    (tmp_path / "notes.txt").rename(tmp_path / "served/notes.txt")
     with pytest.raises(InputError, match=r"FILE\.onnx"):
         tfrobust.export_model(model_path, model_path)
     assert sorted(tmp_path.rglob("*")) == paths

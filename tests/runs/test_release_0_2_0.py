@@ -75,3 +75,8 @@ def test_a_killed_run_resumes_to_the_weights_of_the_finished_one(caplog, load_we
     train_table("killed")
     assert "Resuming student at step 20" in caplog.text
     np.testing.assert_allclose(load_weights("killed"), load_weights("table"), atol=1e-3)
+
+
+def test_overwrite_replaces_a_finished_run():
+    assert evaluate_table("evaluation", overwrite=True, seed=1).examples == 30
+    assert "--seed=1" in Path("evaluation/flags.cfg").read_text("utf-8")

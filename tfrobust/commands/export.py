@@ -7,6 +7,7 @@ from tfrobust.config.keywords import accept_keywords
 from tfrobust.data.schema import Schema
 from tfrobust.export import ExportSummary, select_format, write_model
 from tfrobust.pipeline import stored_model
+from tfrobust.utils import outputs
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import PathLike, define_option
 
@@ -26,5 +27,7 @@ def export_model(options: ExportOptions) -> ExportSummary:
         raise InputError("Name the output with --out=FILE.onnx, or a directory for a SavedModel.")
     path = Path(options.out).expanduser()
     select_format(path)  # An invalid --out is refused before the model is loaded.
-    model = stored_model.load_classifier(options)
-    return write_model(model.network, model.schema or Schema(), model.threat, path)
+    is_directory = path.suffix.lower() != ".onnx"
+    with outputs.guard_output(path, "export", vars(options), is_directory):
+        model = stored_model.load_classifier(options)
+        return write_model(model.network, model.schema or Schema(), model.threat, path)

@@ -1,6 +1,7 @@
 """`tfrobust sweep`."""
 
 import dataclasses
+import itertools
 import logging
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,7 +22,7 @@ from tfrobust.pipeline import devices
 from tfrobust.pipeline.callbacks import DivergedError
 from tfrobust.reporting import sweep
 from tfrobust.reporting.spreadsheet import write_csv
-from tfrobust.runs.directory import lock_run_directory
+from tfrobust.runs.directory import RunDirectory, lock_run_directory, validate_run_directory
 from tfrobust.runs.record import RunRecord
 from tfrobust.utils import files, hardware
 from tfrobust.utils.fields import ValidatedOptions, define_option, get_option_specs
@@ -82,9 +83,16 @@ def run_sweep(options: SweepOptions) -> SweepResult:
     recorded = {k: v for k, v in shared.items() if k not in get_option_specs(RunOptions)}
     record = RunRecord("sweep", format_flags(recorded), {})
     is_chief = hardware.is_chief(devices.get_strategy(options))
+    seeds = range(options.seed, options.seed + options.seed_count)
+    if is_chief and options.overwrite and options.run_dir is not None:
+        # A changed file in any run is refused before the first run is deleted.
+        for seed, setting in itertools.product(seeds, settings):
+            path = Path(options.run_dir).expanduser() / setting.directory_name / f"seed-{seed}"
+            run_record = RunRecord("train", format_flags(setting.options), {})
+            validate_run_directory(RunDirectory(path), run_record, overwrite=True)
     with lock_run_directory(options.run_dir, record, options.overwrite, is_chief) as run:
         reports: list[list[Report | None]] = [[] for _ in settings]
-        for seed in range(options.seed, options.seed + options.seed_count):
+        for seed in seeds:
             for setting, runs in zip(settings, reports, strict=True):
                 run_dir = run / setting.directory_name / f"seed-{seed}"
                 runs.append(_train_setting(setting.options | {"seed": seed, "run_dir": run_dir}))

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,7 @@ def tune(options: TuneOptions) -> SearchResult | None:
             with open_run(options, record, base.strategy) as run:
                 if run.is_finished:
                     return _load_result(run)
-                _search(base, options, dimensions, lambda: run)
+                _search(base, options, dimensions, lambda: nullcontext(run))
                 return _write_result(base, dimensions, run)
 
 
@@ -104,12 +105,13 @@ def _search(
     base: Experiment,
     options: TuneOptions,
     dimensions: list[Dimension],
-    get_run: Callable[[], RunDirectory],
+    enter_run: Callable[[], AbstractContextManager[RunDirectory]],
 ) -> None:
     runner = TrialRunner(base, options.attacks, stops_early=options.tuner != "hyperband")
 
     def score(values: dict[str, Scalar], step_fraction: float) -> float:
-        return runner.run_trial(values, step_fraction, get_run()).objective
+        with enter_run() as run:
+            return runner.run_trial(values, step_fraction, run).objective
 
     resolved: dict[str, Any] = vars(base.config) | dict(base.config.method.options)
     defaults = {dimension.name: resolved[dimension.name] for dimension in dimensions}

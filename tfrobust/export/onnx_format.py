@@ -9,13 +9,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import tensorflow as tf
-from google.protobuf.message import DecodeError
 from tf2onnx import convert, handler
 
 from tfrobust import __version__
 from tfrobust.export.graph import OUTPUT_NAME, ServingGraph
 
-_PRODUCER_NAME = "tfrobust"
 _OPSET, _TEXT_OPSET = 17, 20  # RegexFullMatch needs the later one.
 
 
@@ -40,14 +38,6 @@ class _Erfc:
         context.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
-def is_exported(path: Path) -> bool:
-    try:
-        model = onnx.load(path, load_external_data=False)
-    except (DecodeError, OSError):
-        return False
-    return model.producer_name == _PRODUCER_NAME
-
-
 def _rename_interface(model: onnx.ModelProto, graph: ServingGraph) -> None:
     """Gives the inputs and the output their public names, and the batch axis the name N."""
     names = {tensor.name: name for name, tensor in graph.inputs.items()}
@@ -70,7 +60,7 @@ def save_graph(graph: ServingGraph, metadata: Mapping[str, object], path: Path) 
         opset=_TEXT_OPSET if has_text else _OPSET,
     )
     _rename_interface(model, graph)
-    model.producer_name, model.producer_version = _PRODUCER_NAME, __version__
+    model.producer_name, model.producer_version = "tfrobust", __version__
     properties = {name: json.dumps(value, ensure_ascii=False) for name, value in metadata.items()}
     onnx.helper.set_model_props(model, properties)
     path.write_bytes(model.SerializeToString())

@@ -1,5 +1,6 @@
 """SavedModel directories, with the metadata in `assets.extra`, which TensorFlow ignores."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,16 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.export.graph import OUTPUT_NAME, ServingGraph
-from tfrobust.utils import files
 
 _METADATA_PATH = "assets.extra/tfrobust.json"
 _SIGNATURE_NAME = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
-
-
-def is_exported(path: Path) -> bool:
-    """Whether the directory holds the files of an export and no others, or no files."""
-    names = {member.relative_to(path).as_posix() for member in path.rglob("*") if member.is_file()}
-    return path.is_dir() and names in (set(), {"saved_model.pb", _METADATA_PATH})
 
 
 def _describe_tensor(tensor: tf.Tensor) -> tf.compat.v1.TensorInfo:
@@ -38,7 +32,8 @@ def save_graph(graph: ServingGraph, metadata: Mapping[str, object], path: Path) 
             session, [tf.saved_model.SERVING], {_SIGNATURE_NAME: signature}
         )
         builder.save()
-    files.write_json(path / _METADATA_PATH, metadata)
+    (path / _METADATA_PATH).parent.mkdir()
+    (path / _METADATA_PATH).write_text(json.dumps(metadata, indent=2, ensure_ascii=False), "utf-8")
 
 
 def compute_probabilities(path: Path, inputs: Mapping[str, np.ndarray]) -> np.ndarray:

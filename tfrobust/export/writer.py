@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
@@ -19,7 +18,7 @@ from tfrobust.export.samples import create_samples
 from tfrobust.networks import OutputFormat
 from tfrobust.networks.storage import summarize_error
 from tfrobust.threats import Linf
-from tfrobust.utils import hardware
+from tfrobust.utils import files, hardware
 from tfrobust.utils.errors import InputError, RunError
 
 _OTHER_SUFFIXES = (".h5", ".json", ".keras", ".pb", ".pt", ".tflite", ".zip")
@@ -28,8 +27,6 @@ _LOG_TOLERANCE, _MIN_PROBABILITY = 1e-3, 1e-20
 
 
 class Format(Protocol):
-    def is_exported(self, path: Path) -> bool: ...
-
     def save_graph(
         self, graph: ServingGraph, metadata: Mapping[str, object], path: Path
     ) -> None: ...
@@ -54,7 +51,7 @@ class ExportSummary:
 
 
 def select_format(path: Path) -> Format:
-    """Returns the format for `path`, which must be new or hold an earlier export."""
+    """Returns the format that the suffix of `path` selects."""
     file_format: Format = saved_model_format
     if path.suffix.lower() in _OTHER_SUFFIXES:
         raise InputError(f"--out must be FILE.onnx, or a directory for a SavedModel; got {path}.")
@@ -66,11 +63,6 @@ def select_format(path: Path) -> Format:
                 f"ONNX export needs the extra [export] ({error}). Install tfrobust with it, as in "
                 'pip install ".[export]", or pass a directory as --out for a SavedModel.'
             ) from error
-    if path.exists() and not file_format.is_exported(path):
-        raise InputError(
-            f"--out={path} exists, and holds something that `tfrobust export` did not write. "
-            "Choose another name."
-        )
     return file_format
 
 
@@ -104,9 +96,7 @@ def write_model(
     expected = special.softmax(logits, 1)
     graph = build_serving_graph(network, schema, OutputFormat.infer(network, x))
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as directory:
-        partial_path = Path(directory, "new")
+    with files.write_atomically(path) as partial_path:
         try:
             file_format.save_graph(graph, _create_metadata(classes, threat), partial_path)
             with hardware.disable_tf32():
@@ -114,10 +104,6 @@ def write_model(
         except Exception as error:  # Converters and runtimes have no common exception type.
             raise RunError(f"Cannot export to {path}: {summarize_error(error)}") from error
         _validate_probabilities(actual, expected)
-        select_format(path)  # It may have been created meanwhile.
-        if path.is_dir():
-            path.replace(Path(directory, "old"))
-        partial_path.replace(path)
     specs = {
         name: f"{x.dtype.name} {x.shape}".replace("None", "N", 1)
         for name, x in graph.inputs.items()

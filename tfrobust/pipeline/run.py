@@ -11,7 +11,7 @@ from tfrobust.config.options import RunOptions
 from tfrobust.pipeline import devices
 from tfrobust.runs.directory import RunDirectory, lock_run_directory
 from tfrobust.runs.record import RunRecord
-from tfrobust.utils import files, hardware
+from tfrobust.utils import hardware
 from tfrobust.utils.errors import InputError, RunError
 
 logger = logging.getLogger(__name__)
@@ -48,13 +48,12 @@ def open_run(
     if options.run_dir is None and strategy.cluster_resolver is not None:
         raise InputError("A cluster needs --run_dir, on a file system that all workers share.")
     is_chief = hardware.is_chief(strategy)
+    flagfile = render_flagfile(record.command, record.flags)
     with (
-        lock_run_directory(options.run_dir, record, options.overwrite, is_chief) as run,
+        lock_run_directory(options.run_dir, record, options.overwrite, is_chief, flagfile) as run,
         _translate_errors(),
     ):
         devices.synchronize_workers(strategy)
         if run.is_finished:
             logger.info(f"{run.path} holds this run, finished. --overwrite runs it again.")
-        elif is_chief:
-            files.write_text(run / "flags.cfg", render_flagfile(record.command, record.flags))
         yield run

@@ -1,9 +1,10 @@
-"""A run directory: its lock, and the rule that a run replaces only files that it wrote."""
+"""A run directory: its lock, and which of its files a run may replace."""
 
 import contextlib
 import dataclasses
 import itertools
 import os
+import platform
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,9 +12,13 @@ import filelock
 import numpy as np
 
 from tfrobust.runs import checkpoints
-from tfrobust.runs.record import INPUT_FLAGS, RunRecord
+from tfrobust.runs.record import EVENTS_PATTERN, FLAGFILE_NAME, RECORD_NAME, RunRecord
+from tfrobust.utils import files
 from tfrobust.utils.errors import InputError, format_names
 from tfrobust.utils.fields import PathLike
+from tfrobust.utils.outputs import OutputGuard, active_guard
+
+MANIFEST_NAME = "tfrobust-run.sha256"  # Not hidden, so that every copy of a run includes it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +48,11 @@ class RunDirectory:
         return [path for pattern in patterns for path in self.path.glob(pattern)]
 
     def delete_files(self, patterns: Iterable[str]) -> None:
-        """Deletes the matching files, and the subdirectories that this leaves empty."""
+        """Deletes the matching files that are unchanged, and the subdirectories left empty."""
+        guard = active_guard.get()
         for path in self.find_files(patterns):
-            path.unlink(missing_ok=True)
+            if guard and (path.match(EVENTS_PATTERN) or guard.is_disposable(path)):
+                path.unlink(missing_ok=True)
             for parent in path.relative_to(self.path).parents[:-1]:
                 with contextlib.suppress(OSError):
                     (self.path / parent).rmdir()
@@ -64,8 +71,25 @@ def _find_default_path(record: RunRecord) -> Path:
     return next(filter(is_usable, paths))
 
 
-def _validate_ownership(run: RunDirectory, record: RunRecord, overwrite: bool) -> RunRecord | None:
-    """Returns the stored record, if `record`'s run may take over the directory."""
+def _create_guard(path: Path, record: RunRecord, manifest_suffix: str = "") -> OutputGuard:
+    # A built-in name such as `digits` is no path. Only --teacher may be recorded as a relative one.
+    inputs = {k: v for k, v in record.flags.items() if os.path.isabs(v) or k == "teacher"}
+    return OutputGuard(path / MANIFEST_NAME, "--run_dir", inputs, manifest_suffix)
+
+
+def _is_complete(run: RunDirectory, record: RunRecord) -> bool:
+    """Returns whether repeating the run writes nothing. A finished sweep can be extended."""
+    return run.is_finished and record.command != "sweep"
+
+
+def validate_run_directory(
+    run: RunDirectory, record: RunRecord, overwrite: bool, flagfile: str | None = None
+) -> RunRecord | None:
+    """Returns the stored record, if `record`'s run may take over the directory. Writes nothing.
+
+    Args:
+        flagfile: The text that the run will write to `flags.cfg`.
+    """
     try:
         stored = RunRecord.load(run.path)
     except InputError as error:
@@ -76,49 +100,68 @@ def _validate_ownership(run: RunDirectory, record: RunRecord, overwrite: bool) -
                 f"{run.path} holds another run: {format_names(differences, 6)}. Choose another "
                 "--run_dir, or pass --overwrite to replace it."
             )
-        if run.is_finished:
+        if _is_complete(run, record):
             return stored
-    owned = run.find_files(stored.list_output_patterns()) if stored else []
-    foreign = set(run.find_files(record.list_output_patterns())) - set(owned)
-    foreign |= {path for path in run.find_files([".lock"]) if path.stat().st_size}
-    if foreign:
-        names = sorted(str(path.relative_to(run.path)) for path in foreign)
-        raise InputError(
-            f"{run.path} holds {format_names(names)}, which no run wrote there and this one would "
-            "replace. Choose another --run_dir."
-        )
-    paths_to_delete = {os.path.realpath(path) for path in [*owned, run.path]} if overwrite else ()
-    for name in (*INPUT_FLAGS, "network", "teacher"):
-        if (
-            stored
-            and name in record.flags
-            and os.path.realpath(record.flags[name]) in paths_to_delete
-        ):
-            raise InputError(
-                f"--overwrite would delete the run that holds --{name}. Choose another --run_dir."
-            )
+    guard = _create_guard(run.path, record)
+    stored_paths = set(run.find_files(stored.list_output_patterns()) if stored else [])
+    if stored and overwrite:
+        guard.require_not_input([*sorted(stored_paths), run.path])
+    # TensorFlow writes the event files, under unique names, so they have no digests.
+    exempt_paths = {path for path in stored_paths if path.match(EVENTS_PATTERN)}
+    if stored and not stored.has_manifest:
+        exempt_paths = {path for path in stored_paths if not path.is_symlink()}
+    elif stored == record and not overwrite:
+        exempt_paths |= {run / RECORD_NAME, run / FLAGFILE_NAME}  # They are not written again.
+    elif (path := run / FLAGFILE_NAME).is_file() and path.read_text("utf-8", "replace") == flagfile:
+        exempt_paths.add(path)
+    lock_paths = [path for path in run.find_files([".lock"]) if path.stat().st_size]
+    for path in [*run.find_files(record.list_output_patterns()), *lock_paths]:
+        if path not in stored_paths:
+            raise guard.create_error(path)
+        if path not in exempt_paths:
+            guard.require_replaceable(path)
     return stored
+
+
+def _start_run(
+    run: RunDirectory, guard: OutputGuard, record: RunRecord, overwrite: bool, flagfile: str | None
+) -> None:
+    """Deletes the stored run if `overwrite`, and writes `run.json` and `flags.cfg`."""
+    stored = validate_run_directory(run, record, overwrite, flagfile)
+    if stored and not overwrite and _is_complete(run, record):
+        return
+    if stored and not stored.has_manifest:  # Its files are taken as unchanged.
+        for path in run.find_files(stored.list_output_patterns()):
+            guard.record_output(path, path)
+    if stored and overwrite:
+        run.delete_files(stored.list_output_patterns())
+    elif stored:
+        record = dataclasses.replace(record, release=stored.release)
+    is_new = overwrite or record != stored
+    if is_new:
+        record.save(run.path)
+    if flagfile is not None and (is_new or not (run / FLAGFILE_NAME).exists()):
+        files.write_text(run / FLAGFILE_NAME, flagfile)
 
 
 @contextlib.contextmanager
 def lock_run_directory(
-    run_dir: PathLike | None, record: RunRecord, overwrite: bool, is_chief: bool
+    run_dir: PathLike | None,
+    record: RunRecord,
+    overwrite: bool,
+    is_chief: bool,
+    flagfile: str | None = None,
 ) -> Iterator[RunDirectory]:
-    """Locks `run_dir`, or a default directory, for the run that `record` describes."""
+    """Locks and guards `run_dir`, or a default directory, for the run that `record` describes."""
     path = _find_default_path(record) if run_dir is None else Path(run_dir).expanduser()
-    run = RunDirectory(path, is_chief)
-    with contextlib.ExitStack() as stack:
+    run, guard = RunDirectory(path, is_chief), _create_guard(path, record)
+    with guard.activate(), contextlib.ExitStack() as stack:
         try:
             if is_chief:
-                _validate_ownership(run, record, overwrite)  # Before the lock file is created.
+                validate_run_directory(run, record, overwrite, flagfile)  # Before `.lock` exists.
                 path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(path / ".lock", timeout=0))
-                if (stored := _validate_ownership(run, record, overwrite)) and overwrite:
-                    run.delete_files(stored.list_output_patterns())
-                elif stored:
-                    record = dataclasses.replace(record, release=stored.release)
-                if not run.is_finished:
-                    record.save(path)
+                _start_run(run, guard, record, overwrite, flagfile)
         except filelock.Timeout:
             raise InputError(
                 f"Another process is using {path}. Wait for it, or choose another --run_dir."
@@ -128,11 +171,14 @@ def lock_run_directory(
         yield run
 
 
-def join_run_directory(run_dir: PathLike | None, record: RunRecord) -> RunDirectory:
-    """Returns the directory that another process has locked for this same run."""
+@contextlib.contextmanager
+def join_run_directory(run_dir: PathLike | None, record: RunRecord) -> Iterator[RunDirectory]:
+    """Yields the guarded directory that another process has locked for this same run."""
     path = Path(run_dir or "").expanduser()
     if (stored := RunRecord.load(path)) is None:
         raise InputError("A worker needs its chief's --run_dir, on a shared file system.")
     if differences := stored.list_differences(record):
         raise InputError(f"This worker differs from its chief: {format_names(differences, 6)}.")
-    return RunDirectory(path)
+    # On a network file system, appending is atomic only among the processes of one machine.
+    with _create_guard(path, record, f".{platform.node()}").activate():
+        yield RunDirectory(path)

@@ -8,12 +8,12 @@ from pathlib import Path
 from tfrobust import __version__
 from tfrobust.utils import files
 from tfrobust.utils.errors import InputError
+from tfrobust.utils.outputs import INPUT_FLAGS
 
-FORMAT_VERSION = 2
-RECORD_NAME = "run.json"
-# Inputs are compared by their digests, so that their files may move.
-INPUT_FLAGS = ("data", "unlabeled", "test", "model", "baseline_model")
-_DIGEST, _EVENTS = "[0-9a-f]" * 32, "events.out.tfevents.*"
+FORMAT_VERSION = 3  # From version 3 on, a manifest lists the digests of the run's files.
+RECORD_NAME, FLAGFILE_NAME = "run.json", "flags.cfg"
+EVENTS_PATTERN = "events.out.tfevents.*"
+_DIGEST = "[0-9a-f]" * 32
 CACHE_PATTERN = f"journal/{_DIGEST}.npz"
 
 
@@ -57,6 +57,10 @@ class RunRecord:
             flags.setdefault("teacher", "consistency")
         return dataclasses.replace(self, flags=flags, release="0.1.0")
 
+    @property
+    def has_manifest(self) -> bool:
+        return self.format_version >= 3
+
     def save(self, directory: Path) -> None:
         files.write_json(directory / RECORD_NAME, dataclasses.asdict(self))
 
@@ -70,6 +74,7 @@ class RunRecord:
             for name, digest in other.contents.items()
             if self.contents.get(name) not in (digest, digest.partition(":")[0])
         ]
+        # Inputs are compared by their digests, so that their files may move.
         for name in sorted({*self.flags, *other.flags} - set(INPUT_FLAGS)):
             before, after = (record.flags.get(name, "not set") for record in (self, other))
             if before != after:
@@ -85,17 +90,17 @@ class RunRecord:
         stages = ["teacher", "plain_teacher", "student", "baseline"]
         stages.append(get_stage_name(self.flags.get("method", "none")))
         training = [f"checkpoints/{stage}.npz" for stage in stages]
-        training += [f"tensorboard/{stage}/{_EVENTS}" for stage in [*stages, "evaluation"]]
+        training += [f"tensorboard/{stage}/{EVENTS_PATTERN}" for stage in [*stages, "evaluation"]]
         training += ["teacher.keras", "teacher.npz", f"features/{_DIGEST}.npy"] * is_current
         evaluation = ["report.json", "report.html", CACHE_PATTERN]
         evaluation += ["examples.csv", "adversarial.csv"] * is_current
         evaluation += ["adversarial.npz"] * (self.flags.get("save_adversarial") == "true")
-        trial = [*training, "result.json", f"hparams/{_EVENTS}"]
+        trial = [*training, "result.json", f"hparams/{EVENTS_PATTERN}"]
         search = [f"trials/{'[0-9a-f]' * 8}/{pattern}" for pattern in trial]
         patterns = {
-            "evaluate": [*evaluation, f"tensorboard/evaluation/{_EVENTS}"],
+            "evaluate": [*evaluation, f"tensorboard/evaluation/{EVENTS_PATTERN}"],
             "train": [*evaluation, *training, "model.keras", *["split.csv"] * is_current],
             "sweep": ["results.csv", "results.md", "results.tex", "results.png"],
             "tune": ["best.cfg", "trials.csv", "search.png", *search, *training],
         }
-        return [*patterns.get(self.command, []), "flags.cfg", RECORD_NAME]
+        return [*patterns.get(self.command, []), FLAGFILE_NAME, RECORD_NAME]

@@ -3,25 +3,34 @@
 import contextlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tfrobust.utils import outputs
 from tfrobust.utils.errors import InputError
 
 
 @contextlib.contextmanager
 def write_atomically(path: Path) -> Iterator[Path]:
-    """Yields a temporary path with the same suffix, which replaces `path` on success."""
+    """Yields a temporary path for a file or a directory, which replaces `path` on success.
+
+    While a command runs, its `OutputGuard` records the new content and may refuse to replace.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary_path = path.with_name(f".partial-{path.name}")
-    try:
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as directory:
+        temporary_path = Path(directory, path.name)
         yield temporary_path
-        with temporary_path.open("rb+") as file:
-            os.fsync(file.fileno())
+        if temporary_path.is_file():
+            with temporary_path.open("rb+") as file:
+                os.fsync(file.fileno())
+        if guard := outputs.active_guard.get():
+            guard.record_output(path, temporary_path)  # So identical content is replaceable.
+            guard.require_replaceable(path)
+        if temporary_path.is_dir() and path.is_dir():
+            path.replace(f"{temporary_path}.old")
         temporary_path.replace(path)
-    finally:
-        temporary_path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
