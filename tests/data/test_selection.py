@@ -28,3 +28,15 @@ def test_uncertain_candidates_have_the_smallest_margins():
     logits = np.stack([margins, np.zeros(100), np.full(100, -9)], 1)
     candidates = selection.select_uncertain_candidates(logits, label_budget=2)
     np.testing.assert_array_equal(margins[candidates], np.arange(20) / 20)
+
+
+def test_every_example_is_drawn_for_the_test_split_equally_often():
+    groups = np.full(20, "", object)
+    draws = [selection.sample_test_examples(groups, 10, seed) for seed in range(1000)]
+    assert {len(set(indices)) for indices in draws} == {2}
+    np.testing.assert_allclose(np.bincount(np.ravel(draws)) / 1000, 0.1, atol=0.03)
+
+
+def test_a_budget_or_a_pool_under_five_has_no_test_split():
+    assert not len(selection.sample_test_examples(np.full(20, "", object), 4, seed=0))
+    assert not len(selection.sample_test_examples(np.full(4, "", object), 50, seed=0))

@@ -2,7 +2,10 @@
 
 import dataclasses
 import logging
+import os
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +23,10 @@ from tfrobust.data import (
     load_examples,
     selection,
 )
-from tfrobust.data.indexed_array import IndexedArray
+from tfrobust.data.csv_files import find_column
+from tfrobust.data.frames import DEFAULT_LABEL_COLUMN, SPLIT_COLUMN
+from tfrobust.data.split_names import TEST, TRAIN
+from tfrobust.data.tables import normalize_category
 from tfrobust.networks import encoders
 from tfrobust.pipeline import stored_model
 from tfrobust.reporting import labeling
@@ -28,8 +34,9 @@ from tfrobust.runs.model_file import StoredModel
 from tfrobust.runs.record import RunRecord
 from tfrobust.threats import Linf
 from tfrobust.training.teachers.pretrained import extract_features
+from tfrobust.utils import outputs
 from tfrobust.utils.errors import InputError
-from tfrobust.utils.fields import PathLike, ValidatedOptions, define_option
+from tfrobust.utils.fields import PathLike, ValidatedOptions, define_option, get_option_specs
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +48,9 @@ _MAX_STANDARD_SCORE = 3.0
 class SelectionOptions(ValidatedOptions):
     """Selection"""
 
-    label_budget: int = define_option(50, "The number of examples to choose.", low=1, high=5000)
+    label_budget: int = define_option(
+        50, "The number of examples to choose. A fifth is a random test split.", low=1, high=5000
+    )
     out: PathLike | None = define_option(
         None, "The .csv to write, and for images a contact sheet beside it. Default: no file."
     )
@@ -49,7 +58,7 @@ class SelectionOptions(ValidatedOptions):
     bounds: Range | None = define_option(
         None, "The range of float pixels, as LOW:HIGH. Default: the model's, else 0:1."
     )
-    seed: int = define_option(0, "Seeds the sample and the clustering.", low=0, high=2**31 - 1)
+    seed: int = define_option(0, "Seeds the samples and the clustering.", low=0, high=2**31 - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,16 +73,20 @@ class SuggestOptions(stored_model.ModelOptions, SelectionOptions, SourceOptions)
     )
 
 
-def _load_pool(
-    options: SourceOptions, model: StoredModel | None, pixel_bounds: tuple[float, float]
+def _load_source(
+    options: SourceOptions,
+    model: StoredModel | None,
+    pixel_bounds: tuple[float, float],
+    for_labeling: bool = True,
 ) -> LoadedExamples:
+    """Reads the unlabeled or training split if `for_labeling`, else the test split if any."""
     return load_examples(
         options,
         schema=model.schema if model else None,
         input_shape=model.input_shape if model else (),
         pixel_bounds=pixel_bounds,
         for_evaluation=False,
-        for_labeling=True,
+        for_labeling=for_labeling,
     )
 
 
@@ -84,35 +97,56 @@ def _select_labeled(examples: LoadedExamples) -> LoadedExamples:
 def _load_model_labels(
     options: SuggestOptions, model: StoredModel, pixel_bounds: tuple[float, float]
 ) -> list[LoadedExamples]:
-    """Returns the labeled examples of the run that wrote `--model`, if its --data is a file."""
+    """Returns the labeled training and test examples of the run that wrote `--model`.
+
+    The list is empty unless that run's --data is a file. Without splits, both parts are equal.
+    """
     record = RunRecord.load(Path(options.model or "").expanduser().parent)
     if record is None or "labels" in record.flags or not Path(record.flags["data"]).exists():
         return []
-    names = ("data", "label_column", "missing_label", "decimal_mark")
-    source = SourceOptions(
-        image_size=options.image_size,
-        **{name: record.flags.get(name) for name in names},  # type: ignore[arg-type]
-    )
+    specs = get_option_specs(SourceOptions)
+    values: dict[str, Any] = {
+        name: specs[name].parse_text(name, text)
+        for name, text in record.flags.items()
+        if name in specs
+    }
+    source = dataclasses.replace(SourceOptions(**values), image_size=options.image_size)
     try:
-        return [_select_labeled(_load_pool(source, model, pixel_bounds))]
+        return [
+            _select_labeled(_load_source(source, model, pixel_bounds, for_labeling))
+            for for_labeling in (True, False)
+        ]
     except InputError as error:
         logger.warning(f"The model's labeled examples may be suggested again: {error}")
         return []
 
 
-def _hash_examples(x: IndexedArray) -> np.ndarray:
-    return digests.hash_rows(row for chunk in x.iter_chunks() for row in chunk)
+def _identify_examples(examples: LoadedExamples, group_column: str | None) -> pd.DataFrame:
+    """Returns each example's `digest`, its `name` in the pool, and its `group` or ""."""
+    frame, names = examples.frame, examples.names
+    groups = np.full(len(examples), "", object)
+    if examples.paths is not None:
+        names = np.array(list(map(os.path.realpath, examples.paths)), object)
+    elif frame is not None:
+        names = frame["input"].to_numpy() if "input" in frame else names
+        if group_column not in (None, "none"):
+            cells = frame[find_column(str(group_column), frame.columns, "--group_column")]
+            groups = cells.astype("string").fillna("").map(normalize_category).to_numpy(object)
+    hashes = digests.hash_rows(row for chunk in examples.x.iter_chunks() for row in chunk)
+    return pd.DataFrame({"digest": hashes, "name": names.astype(str), "group": groups})
 
 
-def _remove_labeled(pool: LoadedExamples, labeled: list[LoadedExamples]) -> LoadedExamples:
-    """Removes the copies of `labeled` from `pool`, and all but the first of its own duplicates."""
-    hashes = _hash_examples(pool.x)
-    indices = np.sort(np.unique(hashes, return_index=True)[1])
-    for examples in labeled:
-        indices = indices[~np.isin(hashes[indices], _hash_examples(examples.x))]
-    if not len(indices):
-        raise InputError("Every example of --data has a label already. Give an unlabeled pool.")
-    return pool.select(indices)
+def _find_unlabeled(pool: pd.DataFrame, labeled: pd.DataFrame) -> np.ndarray:
+    """Returns the indices that remain when each labeled example removes one copy from `pool`.
+
+    Removing all copies would make recurring rows too rare in the test split. The removed copy is
+    the one with the labeled example's name, if there is one.
+    """
+    keys = pd.MultiIndex.from_frame(labeled[["digest", "name"]]).unique()
+    is_named = pd.MultiIndex.from_frame(pool[["digest", "name"]]).isin(keys)
+    ranks = pool.iloc[np.argsort(~is_named, kind="stable")].groupby("digest").cumcount()
+    counts = keys.get_level_values("digest").value_counts().reindex(pool["digest"], fill_value=0)
+    return np.flatnonzero(ranks.sort_index().to_numpy() >= counts.to_numpy())
 
 
 def _compute_features(
@@ -129,49 +163,98 @@ def _compute_features(
     return rows
 
 
+def _select_training_examples(
+    options: SuggestOptions,
+    pool: LoadedExamples,
+    labeled: list[LoadedExamples],
+    count: int,
+    model: StoredModel | None,
+    pixel_bounds: tuple[float, float],
+) -> np.ndarray:
+    """Returns up to `count` indices into `pool`, the most informative first."""
+    if not len(pool):
+        return np.zeros(0, int)
+    source = encoders.resolve_encoder_source(options.encoder, pool.x.shape[1:], pixel_bounds)
+    encoder = encoders.PIXEL_ENCODER if source is None else encoders.load_encoder(source)
+    if model is None:
+        candidates = selection.sample_candidates(len(pool), count, options.seed)
+    else:
+        ball = Linf(0.0, bounds=None if pool.table else pixel_bounds)
+        logits, _ = evaluation.predict_logits(model.network, pool.x, ball, None)
+        candidates = selection.select_uncertain_candidates(logits, count)
+    rng = np.random.default_rng(options.seed)
+    labeled = [x.select(rng.permutation(len(x))[:_MAX_LABELED_EXAMPLES]) for x in labeled]
+    features, labeled_features = np.split(
+        _compute_features([pool.select(candidates), *labeled], encoder, pixel_bounds),
+        [len(candidates)],
+    )
+    indices = selection.select_representatives(features, count, labeled_features, options.seed)
+    return candidates[indices]
+
+
+def _select_examples(
+    options: SuggestOptions,
+    pool: LoadedExamples,
+    model: StoredModel | None,
+    pixel_bounds: tuple[float, float],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns indices into `pool` in the output's order, and a mask of the test examples."""
+    model_parts = _load_model_labels(options, model, pixel_bounds) if model else []
+    training_parts = model_parts[:1]
+    if labels.UNLABELED in pool.labels:
+        training_parts.append(_select_labeled(pool))
+    elif not training_parts:
+        logger.warning("Every example of --data has a label, so the labels are ignored.")
+    keys = _identify_examples(pool, options.group_column)
+    trained, tested = (
+        pd.concat([keys[:0], *(_identify_examples(x, options.group_column) for x in parts)])
+        for parts in (training_parts, model_parts[1:])
+    )
+    if not len(unlabeled := _find_unlabeled(keys, pd.concat([trained, tested]))):
+        raise InputError("Every example of --data has a label already. Give an unlabeled pool.")
+
+    budget, groups = options.label_budget, keys["group"].to_numpy(object)
+    test = unlabeled[selection.sample_test_examples(groups[unlabeled], budget, options.seed)]
+    tested = pd.concat([tested[~tested["digest"].isin(trained["digest"])], keys.iloc[test]])
+    is_excluded = keys["digest"].isin(pd.concat([trained, tested])["digest"])
+    is_excluded |= keys["group"].isin(set(tested["group"]) - {""})
+    eligible = keys[~is_excluded].drop_duplicates("digest").index.to_numpy()
+    train = _select_training_examples(
+        options, pool.select(eligible), training_parts, budget - len(test), model, pixel_bounds
+    )
+    if (count := len(test) + len(train)) < budget:
+        logger.warning(f"--data has only {count:,} distinct examples that are worth a label.")
+    return selection.interleave_splits(test, eligible[train])
+
+
 @accept_keywords(SuggestOptions)
 def suggest_examples(options: SuggestOptions) -> pd.DataFrame:
-    """Returns the examples most worth labeling, with an empty label column.
+    """Returns examples to label, with their `split` and an empty label column.
 
-    Without `model` they are typical and diverse; with it, uncertain and diverse.
+    A fifth, marked `test`, is a random sample of the pool. Those marked `train` are typical and
+    diverse without `model`, and uncertain and diverse with it.
     """
     if options.data is None:
         raise InputError("Name the pool with --data: a directory of images, a .csv or an .npz.")
     path = None if options.out is None else Path(options.out).expanduser()
-    if path is not None:
-        labeling.require_replaceable(path)
-    model = stored_model.load_classifier(options) if options.model is not None else None
-    stored_bounds = model.schema.pixel_bounds if model and model.schema else None
-    pixel_bounds = parse_pixel_bounds(ThreatOptions(bounds=options.bounds or stored_bounds))
-    pool = _load_pool(options, model, pixel_bounds)
-    for warning in pool.warnings:
-        logger.warning(warning)
-    source = encoders.resolve_encoder_source(options.encoder, pool.x.shape[1:], pixel_bounds)
-    encoder = encoders.PIXEL_ENCODER if source is None else encoders.load_encoder(source)
+    if path and path.suffix.lower() != ".csv":
+        raise InputError(f"--out must end in .csv; got {path}.")
+    with outputs.guard_output(path, "suggest", vars(options)) if path else nullcontext() as guard:
+        model = stored_model.load_classifier(options) if options.model is not None else None
+        stored_bounds = model.schema.pixel_bounds if model and model.schema else None
+        pixel_bounds = parse_pixel_bounds(ThreatOptions(bounds=options.bounds or stored_bounds))
+        pool = _load_source(options, model, pixel_bounds)
+        for warning in pool.warnings:
+            logger.warning(warning)
+        if path and guard and pool.table is None:
+            guard.require_replaceable(labeling.get_sheet_path(path))
+        label_column = options.label_column or (pool.table and pool.table.label_column)
+        if label_column == SPLIT_COLUMN:
+            raise InputError(f"The output has a column {SPLIT_COLUMN!r}. Rename --label_column.")
 
-    labeled = _load_model_labels(options, model, pixel_bounds) if model else []
-    if labels.UNLABELED in pool.labels:
-        labeled.append(_select_labeled(pool))
-    elif not labeled:
-        logger.warning("Every example of --data has a label, so the labels are ignored.")
-    pool, budget, seed = _remove_labeled(pool, labeled), options.label_budget, options.seed
-    if model is None:
-        candidates = pool.select(selection.sample_candidates(len(pool), budget, seed))
-    else:
-        ball = Linf(0.0, bounds=None if pool.table else pixel_bounds)
-        logits, _ = evaluation.predict_logits(model.network, pool.x, ball, None)
-        candidates = pool.select(selection.select_uncertain_candidates(logits, budget))
-    rng = np.random.default_rng(seed)
-    labeled = [x.select(rng.permutation(len(x))[:_MAX_LABELED_EXAMPLES]) for x in labeled]
-    features, labeled_features = np.split(
-        _compute_features([candidates, *labeled], encoder, pixel_bounds),
-        [len(candidates)],
-    )
-    indices = selection.select_representatives(features, budget, labeled_features, seed)
-    if len(indices) < budget:
-        logger.warning(f"--data has only {len(indices):,} distinct examples without a label.")
-
-    label_column = options.label_column or (pool.table and pool.table.label_column) or "label"
-    if path is None:
-        return labeling.build_label_table(candidates.select(indices), label_column, Path())
-    return labeling.write_label_files(path, candidates.select(indices), label_column, pixel_bounds)
+        indices, is_test = _select_examples(options, pool, model, pixel_bounds)
+        splits = np.where(is_test, TEST, TRAIN)
+        columns = {SPLIT_COLUMN: splits, label_column or DEFAULT_LABEL_COLUMN: ""}
+        if path is None:
+            return labeling.build_label_table(pool.select(indices), columns, Path())
+        return labeling.write_label_files(path, pool.select(indices), columns, pixel_bounds)

@@ -1,12 +1,37 @@
-"""Selection of the examples that are most worth labeling."""
+"""Selection of the examples to label: random ones for testing, and informative ones to train on."""
 
 import numpy as np
+import pandas as pd
 from scipy import special
 from sklearn.cluster import KMeans
 from sklearn.metrics import pairwise_distances_argmin_min
 
 _CANDIDATES_PER_LABEL = 10
 _MIN_RANDOM_CANDIDATES = 5000
+_TEST_PERIOD = 5  # One label in five goes to the test split.
+
+
+def sample_test_examples(groups: np.ndarray, label_budget: int, seed: int) -> np.ndarray:
+    """Returns the indices of a uniform random sample, for a fifth of `label_budget`.
+
+    Args:
+        groups: Each example's group, or "". Training cannot use a test example's group, so the
+            sample ends before it covers more than half of the groups.
+    """
+    # The pool's size is part of the seed, so that a second round is independent of the first.
+    order = np.random.default_rng([seed, len(groups)]).permutation(len(groups))
+    group_counts = np.cumsum(~pd.Index(groups[order]).duplicated() | (groups[order] == ""))
+    test_count = min(label_budget, len(groups)) // _TEST_PERIOD
+    return order[2 * group_counts <= group_counts[-1]][:test_count]
+
+
+def interleave_splits(
+    test_indices: np.ndarray, train_indices: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns all indices and a test mask, in an order that starts every five with a test row."""
+    offsets = np.minimum((_TEST_PERIOD - 1) * np.arange(len(test_indices)), len(train_indices))
+    is_test = np.insert(np.zeros(len(train_indices), bool), offsets, True)
+    return np.insert(train_indices, offsets, test_indices), is_test
 
 
 def sample_candidates(example_count: int, label_budget: int, seed: int) -> np.ndarray:

@@ -3,17 +3,14 @@
 import base64
 import io
 from collections.abc import Iterable
-from pathlib import Path
 
 import jinja2
 import numpy as np
 from PIL import Image
 
 _THUMBNAIL_SIZE = 224
-_GENERATOR_TAG = '<meta name="generator" content="tfrobust suggest">'
 
 _TEMPLATE = """<!DOCTYPE html>
-{{ generator_tag | safe }}
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Images to label: {{ csv_name }}</title>
@@ -55,10 +52,4 @@ def render_contact_sheet(
         csv_name=csv_name,
         label_column=label_column,
         size=_THUMBNAIL_SIZE,
-        generator_tag=_GENERATOR_TAG,
     )
-
-
-def is_contact_sheet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _GENERATOR_TAG.encode() in file.read(256)

@@ -1,10 +1,10 @@
 """The CSV file that a person fills in with labels, and that `train` then reads."""
 
-import csv
 import dataclasses
 import hashlib
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,38 +12,13 @@ import pandas as pd
 from PIL import Image
 
 from tfrobust.data import LoadedExamples
+from tfrobust.data.csv_files import normalize_name
 from tfrobust.reporting import contact_sheet
 from tfrobust.reporting.spreadsheet import write_csv
 from tfrobust.utils import files, image_files
-from tfrobust.utils.errors import InputError
+from tfrobust.utils.errors import InputError, format_names
 
 logger = logging.getLogger(__name__)
-
-
-def _is_unfilled(path: Path, columns: list[str] | None) -> bool:
-    """Whether `path` has this module's header, and nothing in or after its label column."""
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        try:
-            rows = csv.reader(file)
-            header = next(rows)
-            is_label_table = header[:1] == ["input"] and columns in (None, header)
-            return is_label_table and not any("".join(row[len(header) - 1 :]) for row in rows)
-        except (csv.Error, StopIteration):
-            return False
-
-
-def require_replaceable(path: Path, columns: list[str] | None = None) -> None:
-    """Refuses a `path` that holds anything but unlabeled suggestions, with `columns` if given."""
-    if path.suffix.lower() != ".csv":
-        raise InputError(f"--out must end in .csv; got {path}.")
-    is_replaceable = path.is_file() and (not path.stat().st_size or _is_unfilled(path, columns))
-    if path.exists() and not is_replaceable:
-        raise InputError(
-            f"--out={path} exists, and holds labels or other data. Choose another name."
-        )
-    sheet_path = path.with_suffix(".html")
-    if sheet_path.exists() and not contact_sheet.is_contact_sheet(sheet_path):
-        raise InputError(f"{sheet_path} exists, and is no contact sheet. Choose another --out.")
 
 
 def _format_relative_path(path: str, directory: Path) -> str:
@@ -53,8 +28,10 @@ def _format_relative_path(path: str, directory: Path) -> str:
         return Path(path).absolute().as_posix()
 
 
-def build_label_table(examples: LoadedExamples, label_column: str, directory: Path) -> pd.DataFrame:
-    """Returns `input`, a table's columns, and an empty `label_column`.
+def build_label_table(
+    examples: LoadedExamples, columns: Mapping[str, object], directory: Path
+) -> pd.DataFrame:
+    """Returns `input`, a table's columns, and then `columns`, which replace those of their names.
 
     `input` is an image's path relative to `directory`, or else the row number from 1.
     """
@@ -64,7 +41,9 @@ def build_label_table(examples: LoadedExamples, label_column: str, directory: Pa
     if examples.frame is not None:
         frame = examples.frame.reset_index(drop=True)
         table = table.drop(columns=frame.columns, errors="ignore").join(frame)
-    return table.assign(**{label_column: ""})
+    if replaced_names := [n for n in table if normalize_name(n) in map(normalize_name, columns)]:
+        logger.warning(f"The output replaces the pool's column {format_names(replaced_names)}.")
+    return table.drop(columns=replaced_names).assign(**columns)
 
 
 def format_floats(table: pd.DataFrame) -> pd.DataFrame:
@@ -93,21 +72,31 @@ def _save_array_images(
     return np.array(paths, object)
 
 
+def get_sheet_path(path: Path) -> Path:
+    return path.with_suffix(".html")
+
+
 def write_label_files(
-    path: Path, examples: LoadedExamples, label_column: str, pixel_bounds: tuple[float, float]
+    path: Path,
+    examples: LoadedExamples,
+    columns: Mapping[str, object],
+    pixel_bounds: tuple[float, float],
 ) -> pd.DataFrame:
-    """Writes the label table to `path`, and for images a contact sheet. Returns the table."""
+    """Writes the label table to `path`, and for images a contact sheet. Returns the table.
+
+    Args:
+        columns: As in `build_label_table`. The last is the label column.
+    """
     if examples.frame is None and examples.paths is None:
         paths = _save_array_images(examples, path.with_name(f"{path.stem}_images"), pixel_bounds)
         examples = dataclasses.replace(examples, paths=paths, pixel_max=None)
-    table = build_label_table(examples, label_column, path.parent)
-    require_replaceable(path, list(table.columns))
+    table, label_column = build_label_table(examples, columns, path.parent), list(columns)[-1]
     write_csv(path, format_floats(table))
     logger.info(f"Wrote {len(table):,} examples to {path}. Fill in its column {label_column!r}.")
     if examples.paths is not None:
         pixel_max = examples.pixel_max or np.iinfo(np.uint16).max
         images = (image_files.read_images([x], None, pixel_max)[0][0] for x in examples.paths)
         page = contact_sheet.render_contact_sheet(images, table["input"], path.name, label_column)
-        files.write_text(path.with_suffix(".html"), page)
-        logger.info(f"{path.with_suffix('.html')} shows the images.")
+        files.write_text(get_sheet_path(path), page)
+        logger.info(f"{get_sheet_path(path)} shows the images.")
     return table
