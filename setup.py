@@ -41,7 +41,7 @@ setup(
     ],
     extras_require={
         "cuda": ["tensorflow[and-cuda]"],
-        "test": ["hypothesis", "pytest", "pytest-xdist", *EXPORT],
+        "test": ["hypothesis", "openpyxl", "pyarrow", "pytest", "pytest-xdist", *EXPORT],
         "export": EXPORT,
         "lint": ["import-linter", "mypy", "ruff"],
         "benchmarks": ["adversarial-robustness-toolbox", "pyautoattack", "torch", "transformers"],

@@ -115,7 +115,7 @@ def test_thousands_marks(text, decimal_mark, load_csv):
         ],
         ("My table\n" + CLEAN, "first line must name"),
         ("My table,,,,,\n" + CLEAN, "title"),
-        (CLEAN.partition("\n")[2], "first line holds numbers.*header missing"),
+        (CLEAN.partition("\n")[2], "seems to hold data.*--header=false"),
         (CLEAN.replace("mass", "Size"), "two columns"),
         (CLEAN.replace("kind", "kinds"), "Did you mean 'kinds'"),
         (CLEAN.replace(",x\n", ",X\n", 1), "differ only in case"),

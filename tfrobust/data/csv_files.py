@@ -1,23 +1,24 @@
-"""CSV files as DataFrames with distinct column names, indexed by line number."""
+"""Delimited text as a DataFrame indexed by line number, its header, and column names."""
 
+import csv
 import functools
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 
 from tfrobust.data import number_formats
 from tfrobust.data.raw_split import ReadContext, validate_column_count
 from tfrobust.utils.errors import InputError, format_names, suggest_name
 
 MISSING_VALUES = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "?")
+HEADER_ADVICE = "If the file has no header, pass --header=false: its columns are then 0, 1, ..."
 _MISSING_SPELLINGS = [*MISSING_VALUES, *map(str.upper, MISSING_VALUES), "NaN"]
-_TOTAL_WORDS = ("total", "totals", "grand total", "sum")
 _SAMPLE_CELL_COUNT = 20_000
 
 
@@ -44,23 +45,25 @@ def clean_column_names(frame: pd.DataFrame, source_name: object) -> pd.DataFrame
     names = pd.Index([str(column).strip() for column in frame.columns])
     if len(duplicates := names[names.map(normalize_name).duplicated()]):
         raise InputError(
-            f"{source_name} has two columns named {format_names(duplicates)}. Rename one."
+            f"{source_name} has two columns named {format_names(duplicates)}. Rename one. "
+            f"{HEADER_ADVICE}"
         )
     return frame.set_axis(names, axis=1)
 
 
-def _detect_layout(path: Path) -> tuple[int, str, int]:
-    """Returns the number of lines above the header, the separator and the column count."""
-    with path.open(encoding="utf-8-sig") as file:
-        text = file.read(2**22)
+def _detect_layout(lines: Iterable[str], allows_spaces: bool) -> tuple[int, str, int]:
+    """Returns the number of lines above the table, the separator and the column count."""
+    text = "\n".join(lines)
     body = re.sub(r"\A(sep=.\n)?([\s,;]*\n)?", "", text)
-    lines = re.sub(r'(?<![^,;\t|\n]) *"(?:[^"]|"")*+"', "", body).split("\n", 2)[:2]
-    separator = max(",;\t|", key=lambda s: sorted(line.count(s) for line in lines))
-    return text.count("\n") - body.count("\n"), separator, lines[0].count(separator) + 1
+    rows = re.sub(r'(?<![^,;\s|]) *"(?:[^"]|"")*+"', "_", body).strip(" ").split("\n", 2)[:2]
+    separator = max(",;\t|", key=lambda s: sorted(row.count(s) for row in rows))
+    is_spaced = allows_spaces and separator not in rows[0]
+    column_count = len(rows[0].split(None if is_spaced else separator))
+    return text.count("\n") - body.count("\n"), r"\s+" if is_spaced else separator, column_count
 
 
 def _validate_header(header: list[str], path: Path, context: ReadContext) -> None:
-    """Rejects a first line of data. Numbers are valid names if they form a sequence."""
+    """Rejects a first row of data. Numbers are valid names if they form a sequence."""
     numbers = [
         float(number_formats.to_plain_number(cell, marks[0]))
         for cell in header
@@ -68,16 +71,47 @@ def _validate_header(header: list[str], path: Path, context: ReadContext) -> Non
     ]
     steps = np.diff(numbers)
     is_sequence = (steps == 1).all() or (len(steps) > 8 and abs(np.sign(steps).sum()) == len(steps))
-    is_known = not context.known_columns.isdisjoint(map(normalize_name, header))
-    if 3 * len(numbers) >= len(header) and not is_known and not (is_sequence and len(steps)):
+    label_column = context.label_column or ""
+    lacks_label_number = label_column.isdecimal() and label_column not in header
+    if (3 * len(numbers) >= len(header) or lacks_label_number) and not (is_sequence and len(steps)):
         raise InputError(
-            f"{path}: the first line holds numbers ({format_names(header, 4)}): is the header "
-            "missing? Add a line that names the columns."
+            f"{path}: the first line ({format_names(header, 4)}) seems to hold data. "
+            f"{HEADER_ADVICE} If it is the header, pass --header=true."
         )
 
 
-def _validate_text_cells(cells: pd.Series, column_count: int, separator: str, path: Path) -> None:
-    """Rejects a row of totals, and a cell in which stray quotes have joined several rows."""
+def _number_columns(sample: pd.DataFrame, context: ReadContext) -> list[str]:
+    """Returns 0, 1, ..., without the label column's number if only the training file had it."""
+    names = list(map(str, range(sample.shape[1] + 1)))
+    if context.label_column in names[:-1]:
+        cells = sample[int(context.label_column)].str.lower().str.rstrip(".")
+        labels = [*(name.lower().rstrip(".") for name in context.classes), *MISSING_VALUES, "-1"]
+        has_other_values = bool(context.classes) and cells.isin(labels).mean() < 0.5
+        if names[-1] in context.known_columns or has_other_values:
+            return [name for name in names if name != context.label_column]
+    return names[:-1]
+
+
+def read_header(sample: pd.DataFrame, path: Path, context: ReadContext) -> tuple[list[str], int]:
+    """Returns the column names of the first rows `sample`, and the header's row count, 0 or 1."""
+    header = list(sample.iloc[0])
+    is_from_suggest = header[0] == "input" and "split" in header
+    if context.has_header is False and not is_from_suggest:
+        return _number_columns(sample, context), 0
+    names = {name for name in map(normalize_name, header) if not name.isdecimal()}
+    if context.has_header is None and context.known_columns.isdisjoint(names):
+        unnamed_count = (sample.iloc[0].eq("") & sample.ne("").any()).iloc[1:].sum()
+        if unnamed_count >= max(sum(map(bool, header)), 1):
+            raise InputError(
+                f"{path}: {unnamed_count} columns have no name. The first line must name the "
+                "columns: remove any title above it."
+            )
+        _validate_header(header, path, context)
+    return header, 1
+
+
+def _validate_quotes(cells: pd.Series, column_count: int, separator: str, path: Path) -> None:
+    """Rejects a cell in which stray quotes have joined several rows."""
     index = int(cells.name)
     for line_number, cell in cells[cells.str.contains("\n", regex=False, na=False)].items():
         first, *middle, last = (line.count(separator) for line in cell.split("\n"))
@@ -87,92 +121,48 @@ def _validate_text_cells(cells: pd.Series, column_count: int, separator: str, pa
                 f'{path}: a stray quote (") on line {line_number} joins {len(middle) + 2} rows '
                 "into one. Remove it."
             )
-    last_cell = cells.iloc[-1]
-    if normalize_name(last_cell).rstrip(":") in _TOTAL_WORDS and (cells == last_cell).sum() == 1:
-        raise InputError(f"{path} ends in a row of totals, on line {cells.index[-1]}. Remove it.")
-
-
-def _drop_blank_rows(frame: pd.DataFrame, read: Callable[..., pd.DataFrame]) -> pd.DataFrame:
-    """Keeps a row of markers such as NA, which is an example. Row 0 of the file is the header."""
-    if not (missing_rows := set(frame.index[frame.isna().all(axis=1)] + 1)):
-        return frame
-    cells = read(dtype=object, skiprows=lambda row: row > 0 and row not in missing_rows)
-    is_blank = cells.isna().all(axis=1).to_numpy()[1:]
-    return frame.drop(index=np.array(sorted(missing_rows))[is_blank] - 1)
-
-
-def _parse_csv(path: Path, context: ReadContext) -> pd.DataFrame:
-    skipped_line_count, separator, column_count = _detect_layout(path)
-    validate_column_count(column_count, path)
-
-    def read(**options: Any) -> pd.DataFrame:
-        # pandas warns of a column whose chunks differ in type. Those are read again as text.
-        ignore_mixed_types = warnings.catch_warnings(
-            action="ignore", category=pd.errors.DtypeWarning
-        )
-        with path.open(encoding="utf-8-sig") as file, ignore_mixed_types:
-            for _ in range(skipped_line_count):
-                file.readline()
-            defaults = {"header": None, "na_values": [""], "keep_default_na": False}
-            return pd.read_csv(
-                file,
-                sep=separator,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                **defaults | options,
-            )
-
-    sample = read(dtype=object, nrows=max(_SAMPLE_CELL_COUNT // column_count, 3)).to_numpy()
-    sample = np.frompyfunc(lambda cell: cell.strip() if isinstance(cell, str) else "", 1, 1)(sample)
-    header = list(sample[0])
-    _validate_header(header, path, context)
-    is_text = np.array([normalize_name(name) in context.text_columns for name in header])
-    mark = context.decimal_mark or number_formats.infer_decimal_mark(sample[1:, ~is_text].ravel())
-    read_rows = functools.partial(read, header=0, names=range(len(header)), index_col=False)
-    frame = read_rows(
-        decimal=mark or ".",
-        dtype=dict.fromkeys(np.flatnonzero(is_text).tolist(), str),
-        na_values={i: [""] if is_text[i] else _MISSING_SPELLINGS for i in range(len(header))},
-    )
-    reread_indices = [
-        index
-        for index, dtype in frame.dtypes.items()
-        if dtype == np.dtype(object)
-        or (
-            dtype.kind == "f"
-            and number_formats.may_have_thousands_points(frame[index], sample[1:, index])
-        )
-    ]
-    if reread_indices:
-        frame[reread_indices] = read_rows(usecols=reread_indices, dtype=str)
-    frame = _drop_blank_rows(frame, read)
-    if frame.empty:
-        raise InputError(f"{path} has no rows under its header.")
-    frame.index += skipped_line_count + 2
-
-    frame = frame.drop(columns=[i for i in frame if not header[i] and frame[i].isna().all()])
-    if unnamed_indices := [index for index in frame.columns[1:] if not header[index]]:
-        raise InputError(
-            f"{path}: column {unnamed_indices[0] + 1} has no name. The first line must name every "
-            "column: remove any title above it."
-        )
-    for index, cells in frame.select_dtypes("str").items():
-        _validate_text_cells(cells, len(header), separator, path)
-        if not is_text[index]:
-            if context.decimal_mark is None:
-                number_formats.validate_points(cells, header[index], mark, separator, path)
-            frame[index] = number_formats.to_plain_numbers(cells, mark)
-    return frame.set_axis([header[index] or "index" for index in frame], axis=1)
 
 
 def read_csv(path: Path, context: ReadContext) -> pd.DataFrame:
     """Returns numeric columns as numbers, and others and `context.text_columns` as text."""
-    try:
-        return clean_column_names(_parse_csv(path, context), path)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
-        raise InputError(
-            f"Cannot read {path}: {str(error).strip()}. The first line must name the columns, "
-            "with no title above it, and no line may have more cells."
-        ) from None
+    read = functools.partial(
+        pd.read_csv, path, header=None, keep_default_na=False, skip_blank_lines=False
+    )
+    lines = read(sep="\x1f", names=[0], quoting=csv.QUOTE_NONE, dtype=str, nrows=100)[0]
+    offset, separator, column_count = _detect_layout(lines, ".csv" not in path.name.lower())
+    validate_column_count(column_count, path)
+    read = functools.partial(read, sep=separator, skipinitialspace=True, skiprows=offset)
+    sample = read(dtype=object, nrows=max(_SAMPLE_CELL_COUNT // column_count, 3)).map(str.strip)
+    names, header_count = read_header(sample, path, context)
+    cells = sample.to_numpy()[header_count:]
+    is_text = np.array([normalize_name(name) in context.text_columns for name in names])
+    mark = context.decimal_mark or number_formats.infer_decimal_mark(cells[:, ~is_text].ravel())
+    may_be_grouped = np.array(list(map(number_formats.may_be_point_grouped, cells.T)))
+    has_point = np.array(["." in "".join(column) for column in cells.T])
+    read = functools.partial(
+        read,
+        header=0 if header_count else None,
+        names=range(len(names)),
+        index_col=False,
+        # Markers stay text in the first column, so that a row of markers is no blank row.
+        na_values={i: _MISSING_SPELLINGS if i and not is_text[i] else [""] for i in sample},
+    )
+    text_indices = np.flatnonzero(is_text | (may_be_grouped & has_point)).tolist()
+    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        frame = read(decimal=mark or ".", dtype=dict.fromkeys(text_indices, str))
+    # Only a column whose type changes after the sample is parsed again, as text.
+    has_fraction = (frame.loc[:, may_be_grouped].select_dtypes(float) % 1 > 0).any()
+    indices = [i for i in frame if frame[i].dtype == "O" and infer_dtype(frame[i]) != "boolean"]
+    if indices := sorted([*indices, *has_fraction.index[has_fraction]]):
+        frame[indices] = read(usecols=indices, dtype=str)
+    frame.index += offset + header_count + 1
+    if (is_blank := frame.isna().all(axis=1)).any():
+        frame = frame[~is_blank]
+    for index, column in frame.select_dtypes("str").items():
+        _validate_quotes(column, len(names), separator, path)
+        if not is_text[index]:
+            column = column.mask(column.isin(_MISSING_SPELLINGS)).rename(names[index])
+            if context.decimal_mark is None and mark != ",":
+                number_formats.validate_points(column, path, separator == ";" and mark is None)
+            frame[index] = number_formats.parse_numbers(column, mark)
+    return frame.set_axis(names, axis=1)

@@ -1,25 +1,30 @@
-"""Image files: class directories, flat pools, split directories and lists of paths."""
+"""Image files: class directories, flat pools and split directories."""
 
+import dataclasses
 import functools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import joblib
 import numpy as np
 
-from tfrobust.data import labels, split_names
+from tfrobust.data import label_columns, labels, split_names, table_files
+from tfrobust.data.csv_files import normalize_name
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.raw_split import RawSplit, ReadContext, Source, SplitReader
 from tfrobust.utils import image_files
 from tfrobust.utils.errors import InputError, format_names
 
 IGNORED_FILENAMES = ("thumbs.db", "desktop.ini", "__macosx")
+_CLASS_LIST_NAME = "_classes.csv"  # As Roboflow exports a directory.
+_CONTAINER_PATTERN = r"(?:test_?)?(?:images?|imgs?)"
 _MIN_MULTIPROCESS_BYTES = 50_000_000  # Each file's fixed cost counts as 10 kB.
 _LUMA_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def _is_ignored(name: str) -> bool:
+def is_ignored(name: str) -> bool:
     return name.startswith(".") or name.lower() in IGNORED_FILENAMES
 
 
@@ -28,16 +33,19 @@ def is_image_file(name: str) -> bool:
 
 
 def _list_subdirectories(directory: Path) -> list[str]:
-    return [e.name for e in os.scandir(directory) if e.is_dir() and not _is_ignored(e.name)]
+    return [e.name for e in os.scandir(directory) if e.is_dir() and not is_ignored(e.name)]
 
 
 def _list_image_paths(directory: Path, context: ReadContext) -> list[str]:
     paths: list[str] = []
     skipped_paths: list[str] = []
     for parent, subdirectories, names in os.walk(directory, followlinks=True):
-        subdirectories[:] = sorted(name for name in subdirectories if not _is_ignored(name))
-        for name in sorted(name for name in names if not _is_ignored(name)):
-            (paths if is_image_file(name) else skipped_paths).append(os.path.join(parent, name))
+        subdirectories[:] = sorted(name for name in subdirectories if not is_ignored(name))
+        for name in sorted(name for name in names if not is_ignored(name)):
+            if is_image_file(name):
+                paths.append(os.path.join(parent, name))
+            elif name != _CLASS_LIST_NAME:
+                skipped_paths.append(os.path.join(parent, name))
     if skipped_paths:
         names = [os.path.relpath(path, directory) for path in skipped_paths]
         context.warnings.append(
@@ -74,32 +82,57 @@ def decode_images(paths: Sequence[str], context: ReadContext) -> IndexedArray:
     return images
 
 
-def read_image_list(
-    file_names: Sequence[str], directory: Path, class_names: np.ndarray, context: ReadContext
-) -> RawSplit:
-    """Reads the files that a table lists, relative to `directory`."""
-    paths = [os.path.join(directory, name.replace("\\", "/")) for name in file_names]
-    if missing_paths := [path for path in paths if not os.path.isfile(path)]:
-        raise InputError(
-            f"Listed images do not exist: {format_names(missing_paths, 3)}. Paths must be "
-            f"relative to the list's directory, {directory}."
-        )
-    images = decode_images(paths, context)
-    return RawSplit(
-        images, class_names, "The image list", np.array(paths, object), np.array(file_names, object)
+def read_image_file(path: Path, context: ReadContext) -> RawSplit:
+    split = RawSplit.from_inputs(decode_images([str(path)], context), str(path))
+    paths, file_names = np.array([[str(path)], [path.name]], object)
+    return dataclasses.replace(split, paths=paths, file_names=file_names)
+
+
+def _read_class_list(path: Path, file_names: np.ndarray, context: ReadContext) -> np.ndarray:
+    """Returns the class that the list at `path` gives each of `file_names`, if it has one."""
+    frame = table_files.read_table(path, dataclasses.replace(context, has_header=True))
+    listed_names = frame.iloc[:, 0].astype(str).str.strip()
+    _, classes = label_columns.separate_labels(
+        frame.iloc[:, 1:], context, is_image_list=True, needs_labels=True
     )
+    if missing_names := sorted(set(listed_names) - set(file_names)):
+        raise InputError(
+            f"{path} lists images that do not exist: {format_names(missing_names, 3)}."
+        )
+    classes_by_name = dict(zip(listed_names, classes, strict=True))
+    return labels.to_class_names(np.array(list(map(classes_by_name.get, file_names)), object))
 
 
-def _read_split(directory: Path, context: ReadContext) -> RawSplit:
+def _is_container(name: str, classes: Sequence[str]) -> bool:
+    """Whether a split's only subdirectory is no class, given the training split's `classes`."""
+    if len(classes) > 1:
+        return normalize_name(name) not in ("", *map(normalize_name, classes))
+    return bool(re.fullmatch(_CONTAINER_PATTERN, name.lower()))
+
+
+def _read_split(directory: Path, context: ReadContext, classes: Sequence[str] = ()) -> RawSplit:
     paths = _list_image_paths(directory, context)
     prefix_length = len(os.path.join(directory, ""))
     file_names = np.array([path[prefix_length:] for path in paths], object)
     parents = [name.partition(os.sep)[0] if os.sep in name else "" for name in file_names]
     pools = {name for name in set(parents) if split_names.get_role(name) == split_names.UNLABELED}
     names = labels.to_class_names(np.array([None if p in pools else p for p in parents], object))
+    if has_class_list := (directory / _CLASS_LIST_NAME).is_file():
+        names = _read_class_list(directory / _CLASS_LIST_NAME, file_names, context)
+    elif len(set(names)) == 1 and _is_container(names[0], classes):
+        context.warnings.append(
+            f"{directory} has no class directories, only {names[0]!r}, so its images have no "
+            "labels and are not scored."
+        )
+        names[:] = labels.UNLABELED
     images, path_array = decode_images(paths, context), np.array(paths, object)
     return RawSplit(
-        images, names, str(directory), path_array, file_names, has_class_directories=True
+        images,
+        names,
+        str(directory),
+        path_array,
+        file_names,
+        has_class_directories=not has_class_list,
     )
 
 
@@ -110,7 +143,7 @@ def _has_splits(directory: Path, children: list[str]) -> bool:
     has_several_roles = len({roles[name] for name in splits}) > 1
     has_only_splits = None not in roles.values()
     return (has_several_roles and has_only_splits) or any(
-        _list_subdirectories(directory / name)
+        _list_subdirectories(directory / name) or (directory / name / _CLASS_LIST_NAME).is_file()
         for name in splits
         if has_several_roles or has_only_splits or split_names.get_exact_role(name)
     )
@@ -121,11 +154,15 @@ def open_directory(directory: Path, context: ReadContext) -> Source:
     if not _has_splits(directory, children):
         read = functools.partial(_read_split, directory, context)
         return {split_names.TRAIN: SplitReader(split_names.UNSPLIT, read)}
-    names_by_role, source = split_names.assign_roles(children), {}
+    names_by_role = split_names.assign_roles(children)
     context.warn_unread(set(children) - set(names_by_role.values()), directory.name)
-    for role, name in names_by_role.items():
-        path = directory / name
-        if _list_subdirectories(path) == [name]:  # Unpacking an archive can repeat its name.
-            path = path / name if _list_subdirectories(path / name) else path
-        source[role] = SplitReader(name, functools.partial(_read_split, path, context))
-    return source
+    paths = {role: directory / name for role, name in names_by_role.items()}
+    for role, path in paths.items():
+        # Unpacking an archive can repeat its name.
+        if _list_subdirectories(path) == [path.name] and _list_subdirectories(path / path.name):
+            paths[role] = path / path.name
+    classes = _list_subdirectories(paths[split_names.TRAIN]) if split_names.TRAIN in paths else []
+    return {
+        role: SplitReader(name, functools.partial(_read_split, paths[role], context, classes))
+        for role, name in names_by_role.items()
+    }

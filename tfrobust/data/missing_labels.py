@@ -40,10 +40,29 @@ def _infer_missing_labels(label_sets: list[set[str]], markers: set[str]) -> set[
     return markers
 
 
+def _normalize_label(name: str) -> str:
+    return normalize_name(name).rstrip(".")
+
+
+def _unify_spellings(split: RawSplit, classes: set[str]) -> RawSplit:
+    """Renames each label that differs from one of `classes` only in case, spacing or a period."""
+    spellings, names = collections.defaultdict(list), set(split.labels) - {labels.UNLABELED}
+    for name in classes - {labels.UNLABELED}:
+        spellings[_normalize_label(name)].append(name)
+    counts = collections.Counter(map(_normalize_label, names))
+    renamed = {
+        name: spellings[key][0]
+        for name in names - classes
+        if len(spellings[(key := _normalize_label(name))]) == counts[key] == 1
+    }
+    new_labels = np.array([renamed.get(name, name) for name in split.labels], object)
+    return dataclasses.replace(split, labels=new_labels)
+
+
 def _validate_spellings(names: set[str]) -> None:
     spellings = collections.defaultdict(list)
     for name in labels.list_classes(np.array(list(names), object)):
-        spellings[normalize_name(name).rstrip(".")].append(repr(name))
+        spellings[_normalize_label(name)].append(repr(name))
     if duplicates := next((group for group in spellings.values() if len(group) > 1), None):
         raise InputError(
             f"The labels {format_names(duplicates)} differ only in case, spacing or a period. "
@@ -62,7 +81,9 @@ def clear_missing_labels(
     """Replaces the labels that mean unlabeled by `UNLABELED`.
 
     `missing_label` decides which those are; else a model's `classes`; else the other labels.
+    A class takes its spelling from `classes`, else from the first split.
     """
+    splits = [_unify_spellings(split, set(classes or splits[0].labels)) for split in splits]
     label_sets = [set(split.labels) - {labels.UNLABELED} for split in splits]
     names = set().union(*label_sets)
     markers = {name for name in names if name.lower() in _MARKERS}

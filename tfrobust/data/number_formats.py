@@ -1,9 +1,9 @@
 """Decimal and thousands marks. pandas's own `thousands` option would read 1.5 as 15."""
 
+import contextlib
 import re
 from collections.abc import Iterable
 
-import numpy as np
 import pandas as pd
 
 from tfrobust.utils.errors import InputError
@@ -34,8 +34,8 @@ def to_plain_number(cell: str, mark: str) -> str:
     return re.sub(f"[^-+\\deE{mark}]", "", cell).replace(mark, ".")
 
 
-def to_plain_numbers(cells: pd.Series, file_mark: str | None) -> pd.Series:
-    """Rewrites 1.234,5 or 1,234.5 as 1234.5, in a column that holds mostly numbers."""
+def parse_numbers(cells: pd.Series, file_mark: str | None) -> pd.Series:
+    """Reads 1.234,5 or 1,234.5 as 1234.5. A column with any other text remains text."""
     sample = [cell.strip() for cell in cells.dropna().iloc[:1000]]
     if 2 * sum(bool(list_decimal_marks(cell)) for cell in sample) < len(sample):
         return cells
@@ -44,32 +44,26 @@ def to_plain_numbers(cells: pd.Series, file_mark: str | None) -> pd.Series:
     if mark is None and cells.str.contains(",", regex=False).any():
         return cells  # 1,234 is ambiguous, and the table encoder reports it.
     pattern = _NUMBER_PATTERNS[mark := mark or "."]
-    return cells.map(
-        lambda cell: to_plain_number(cell, mark) if pattern.fullmatch(cell) else cell, "ignore"
-    )
+    cells = cells.map(lambda c: to_plain_number(c, mark) if pattern.fullmatch(c) else c, "ignore")
+    with contextlib.suppress(ValueError):
+        return pd.to_numeric(cells)
+    return cells
 
 
-def may_have_thousands_points(values: pd.Series, sample_cells: np.ndarray) -> bool:
-    """True if the text of the first `values` is all like 844 or 1.032, and any has a point."""
-    if not all(map(_POINT_GROUPED_PATTERN.fullmatch, sample_cells)):
-        return False
-    return any("." in cell for cell in sample_cells) or bool((values % 1 > 0).any())
+def may_be_point_grouped(cells: Iterable[str]) -> bool:
+    """True if every number among `cells` is like 844 or 1.032."""
+    return all(map(_POINT_GROUPED_PATTERN.fullmatch, cells))
 
 
-def validate_points(
-    cells: pd.Series, column: str, file_mark: str | None, separator: str, source_name: object
-) -> None:
-    """Rejects a column in which a point may be a thousands mark, as in 1.032 beside 844."""
+def validate_points(cells: pd.Series, source_name: object, is_suspect: bool = False) -> None:
+    """Rejects 1.032, whose point may be a thousands mark, beside 844 or if `is_suspect`."""
     cells = cells.dropna().str.strip()
-    if file_mark == "," or not all(map(_POINT_GROUPED_PATTERN.fullmatch, cells)):
+    if not may_be_point_grouped(cells) or (grouped := cells[cells.str.contains(r"\d\.\d")]).empty:
         return
-    has_point = cells.str.contains(r"\d\.\d")
-    has_large_integers = cells.str.fullmatch(r"[-+]?\d{3}").any()
-    if has_point.any() and (has_large_integers or (separator == ";" and file_mark is None)):
-        line_number = has_point.idxmax()
-        cell = cells[line_number]
+    if is_suspect or cells.str.fullmatch(r"[-+]?\d{3}").any():
+        line_number, cell = next(grouped.items())
         raise InputError(
-            f"{source_name}: line {line_number} has {cell!r} under {column!r}, which is "
+            f"{source_name}: line {line_number} has {cell!r} under {cells.name!r}, which is "
             f"ambiguous. Pass --decimal_mark=comma if it means {cell.replace('.', '')} (a "
             "thousands mark), or --decimal_mark=point if it is a decimal."
         )

@@ -26,10 +26,18 @@ class SourceOptions(ValidatedOptions):
 
     data: DataSource = define_option(
         named.DIGITS,
-        "digits, tfds:NAME, an .npz, a .csv of rows or of image files, or a directory of class "
-        "directories (or of train/, val/, test/, unlabeled/).",
+        "digits, tfds:NAME, an .npz, a table (.csv, .parquet, .xlsx) of rows or of image files, or "
+        "a directory of class directories (or of train/, val/, test/, unlabeled/).",
     )
     label_column: str | None = define_option(None, "A table's column of labels. Default: label.")
+    input_column: str | None = define_option(
+        None,
+        "A table's column of image files or of their ids. Required only where several could be. "
+        "none: the rows themselves are the inputs.",
+    )
+    header: bool | None = define_option(
+        None, "false: tables have no header, and their columns are named 0, 1 and so on."
+    )
     group_column: str | None = define_option(
         None,
         "The column that names each example's subject, such as a patient. One subject is never on "

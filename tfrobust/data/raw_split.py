@@ -125,6 +125,10 @@ class ReadContext:
     """The state that the sources of one command share, so that all are read alike.
 
     Attributes:
+        group_column: The normalized name of `--group_column`.
+        has_header: `--header`. None means that a header is expected, and validated.
+        expects_table: Whether the model takes rows, so that no table is an image list.
+        classes: The model's classes, if they are known.
         known_columns: Normalized names that identify a line as a header.
         declared_columns: Normalized names of the columns that an option or the model gives a
             purpose. None of them is inferred to hold splits or image files.
@@ -136,6 +140,11 @@ class ReadContext:
 
     shape: ImageShape = ImageShape()
     label_column: str | None = None
+    input_column: str | None = None
+    group_column: str = ""
+    has_header: bool | None = None
+    expects_table: bool = False
+    classes: list[str] = dataclasses.field(default_factory=list)
     decimal_mark: str | None = None
     known_columns: set[str] = dataclasses.field(default_factory=set)
     declared_columns: set[str] = dataclasses.field(default_factory=set)

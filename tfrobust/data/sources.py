@@ -9,7 +9,17 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from tfrobust.data import arrays, csv_files, directories, frames, labels, named, split_names
+from tfrobust.data import (
+    arrays,
+    csv_files,
+    directories,
+    frames,
+    label_columns,
+    labels,
+    named,
+    split_names,
+    table_files,
+)
 from tfrobust.data.csv_files import normalize_name
 from tfrobust.data.options import DataSource, SourceOptions
 from tfrobust.data.raw_split import ImageShape, RawSplit, ReadContext, Source, SplitReader
@@ -33,14 +43,20 @@ def create_context(
 ) -> ReadContext:
     columns = schema.table.columns if schema.table else []
     label_column = options.label_column or (schema.table.label_column if schema.table else None)
-    text_columns = [*text_columns, label_column or frames.DEFAULT_LABEL_COLUMN]
+    text_columns = [*text_columns, label_column or label_columns.DEFAULT_LABEL_COLUMN]
     ignored_columns = fields.parse_list(getattr(options, "ignore", None))
     declared_columns = [*text_columns, *ignored_columns, *(column.name for column in columns)]
     text_columns += [column.name for column in columns if column.categories is not None]
+    text_columns += [options.input_column] if options.input_column else []
     low, high = map(float, pixel_bounds)
     return ReadContext(
         shape=ImageShape.from_shape(input_shape, options.image_size),
         label_column=label_column,
+        input_column=options.input_column,
+        group_column=normalize_name(options.group_column or ""),
+        has_header=options.header,
+        expects_table=schema.table is not None or len(input_shape) == 1,
+        classes=schema.classes,
         decimal_mark={"point": ".", "comma": ","}.get(options.decimal_mark or ""),
         known_columns=set(map(normalize_name, text_columns + [c.name for c in columns])),
         declared_columns=set(map(normalize_name, declared_columns)),
@@ -54,8 +70,12 @@ def _read_unsplit(source: DataSource, context: ReadContext) -> RawSplit:
     if isinstance(source, Path):
         if source.suffix.lower() == ".npy":
             return arrays.read_npy(source, context)
-        no_label = np.array([labels.UNLABELED], object)
-        return directories.read_image_list([source.name], source.parent, no_label, context)
+        if directories.is_image_file(source.name):
+            return directories.read_image_file(source, context)
+        raise InputError(
+            f"Cannot read {source}. Use a table (.csv, .tsv, .txt, .data, .parquet, .xlsx), an "
+            ".npz or a directory of images."
+        )
     if isinstance(source, tf.data.Dataset):
         return arrays.read_dataset(source, context, "The data set")
     x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
@@ -83,16 +103,12 @@ def open_source(
             raise InputError(
                 f"There is no file or directory {source}. Give a path, digits, or tfds:NAME."
             )
+        if table_files.is_table_path(path):
+            return open_frame(table_files.read_table(path, context), None, path)
         if path.is_dir():
             return directories.open_directory(path, context)
         if path.suffix.lower() == ".npz":
             return arrays.open_npz(path, context)
-        if path.suffix.lower() != ".npy" and not directories.is_image_file(path.name):
-            if path.suffix.lower() not in (".csv", ".tsv"):
-                raise InputError(
-                    f"Cannot read {path}. Use a .csv, an .npz or a directory of images."
-                )
-            return open_frame(csv_files.read_csv(path, context), None, path)
         source = path
     x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
     if isinstance(x, pd.DataFrame):
@@ -109,6 +125,7 @@ def read_split(reader: SplitReader, context: ReadContext) -> RawSplit:
     if not isinstance(split.x, pd.DataFrame):
         context.shape = ImageShape.from_shape(split.x.shape[1:])
     else:
+        context.expects_table = True
         context.known_columns.update(map(normalize_name, split.x.columns))
     return split
 
