@@ -24,7 +24,8 @@ from tfrobust.data import (
     selection,
 )
 from tfrobust.data.csv_files import find_column
-from tfrobust.data.frames import DEFAULT_LABEL_COLUMN, SPLIT_COLUMN
+from tfrobust.data.frames import SPLIT_COLUMN
+from tfrobust.data.label_columns import DEFAULT_LABEL_COLUMN
 from tfrobust.data.split_names import TEST, TRAIN
 from tfrobust.data.tables import normalize_category
 from tfrobust.networks import encoders
