@@ -70,6 +70,7 @@ def test_each_kind_of_column(load_csv):
         CLEAN.replace(",", ";").replace("mass", '"mass, in g, dry, a, b, c, d"'),
         "\n" + CLEAN.replace("\n", ",\n").replace("\n9,", "\n  \n9,") + ",,,,,,\n\n",
         CLEAN.replace("kind", " Kind").replace("Äb", "A\u0308B ", 3).replace("Cd", "Cd.", 1),
+        CLEAN.replace(",x\n", ",x\0\n", 1).replace("Cd", "Cd\x1f", 1),
         CLEAN.replace(",,", ",NA,"),
         CLEAN.replace(",,", ",Null,"),
         CLEAN.replace("1009", '"1,009"'),

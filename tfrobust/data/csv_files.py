@@ -80,11 +80,11 @@ def _validate_header(header: list[str], path: Path, context: ReadContext) -> Non
         )
 
 
-def _number_columns(sample: pd.DataFrame, context: ReadContext) -> list[str]:
+def _number_columns(sample: np.ndarray, context: ReadContext) -> list[str]:
     """Returns 0, 1, ..., without the label column's number if only the training file had it."""
     names = list(map(str, range(sample.shape[1] + 1)))
     if context.label_column in names[:-1]:
-        cells = sample[int(context.label_column)].str.lower().str.rstrip(".")
+        cells = pd.Series(sample[:, int(context.label_column)]).str.lower().str.rstrip(".")
         labels = [*(name.lower().rstrip(".") for name in context.classes), *MISSING_VALUES, "-1"]
         has_other_values = bool(context.classes) and cells.isin(labels).mean() < 0.5
         if names[-1] in context.known_columns or has_other_values:
@@ -92,15 +92,15 @@ def _number_columns(sample: pd.DataFrame, context: ReadContext) -> list[str]:
     return names[:-1]
 
 
-def read_header(sample: pd.DataFrame, path: Path, context: ReadContext) -> tuple[list[str], int]:
+def read_header(sample: np.ndarray, path: Path, context: ReadContext) -> tuple[list[str], int]:
     """Returns the column names of the first rows `sample`, and the header's row count, 0 or 1."""
-    header = list(sample.iloc[0])
+    header = list(sample[0])
     is_from_suggest = header[0] == "input" and "split" in header
     if context.has_header is False and not is_from_suggest:
         return _number_columns(sample, context), 0
     names = {name for name in map(normalize_name, header) if not name.isdecimal()}
     if context.has_header is None and context.known_columns.isdisjoint(names):
-        unnamed_count = (sample.iloc[0].eq("") & sample.ne("").any()).iloc[1:].sum()
+        unnamed_count = ((sample[0] == "") & (sample != "").any(0))[1:].sum()
         if unnamed_count >= max(sum(map(bool, header)), 1):
             raise InputError(
                 f"{path}: {unnamed_count} columns have no name. The first line must name the "
@@ -128,13 +128,17 @@ def read_csv(path: Path, context: ReadContext) -> pd.DataFrame:
     read = functools.partial(
         pd.read_csv, path, header=None, keep_default_na=False, skip_blank_lines=False
     )
-    lines = read(sep="\x1f", names=[0], quoting=csv.QUOTE_NONE, dtype=str, nrows=100)[0]
+    # The first lines, whole and decompressed: the unit separator delimits no table.
+    lines = read(sep="\x1f", names=[0], usecols=[0], quoting=csv.QUOTE_NONE, dtype=str, nrows=100)[
+        0
+    ]
     offset, separator, column_count = _detect_layout(lines, ".csv" not in path.name.lower())
     validate_column_count(column_count, path)
     read = functools.partial(read, sep=separator, skipinitialspace=True, skiprows=offset)
-    sample = read(dtype=object, nrows=max(_SAMPLE_CELL_COUNT // column_count, 3)).map(str.strip)
+    sample = read(dtype=object, nrows=max(_SAMPLE_CELL_COUNT // column_count, 3)).to_numpy()
+    sample = np.frompyfunc(str.strip, 1, 1)(sample)
     names, header_count = read_header(sample, path, context)
-    cells = sample.to_numpy()[header_count:]
+    cells = sample[header_count:]
     is_text = np.array([normalize_name(name) in context.text_columns for name in names])
     mark = context.decimal_mark or number_formats.infer_decimal_mark(cells[:, ~is_text].ravel())
     may_be_grouped = np.array(list(map(number_formats.may_be_point_grouped, cells.T)))
@@ -145,15 +149,21 @@ def read_csv(path: Path, context: ReadContext) -> pd.DataFrame:
         names=range(len(names)),
         index_col=False,
         # Markers stay text in the first column, so that a row of markers is no blank row.
-        na_values={i: _MISSING_SPELLINGS if i and not is_text[i] else [""] for i in sample},
+        na_values={
+            i: [""] if text or not i else _MISSING_SPELLINGS for i, text in enumerate(is_text)
+        },
     )
     text_indices = np.flatnonzero(is_text | (may_be_grouped & has_point)).tolist()
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         frame = read(decimal=mark or ".", dtype=dict.fromkeys(text_indices, str))
     # Only a column whose type changes after the sample is parsed again, as text.
-    has_fraction = (frame.loc[:, may_be_grouped].select_dtypes(float) % 1 > 0).any()
-    indices = [i for i in frame if frame[i].dtype == "O" and infer_dtype(frame[i]) != "boolean"]
-    if indices := sorted([*indices, *has_fraction.index[has_fraction]]):
+    indices = [
+        index
+        for index, dtype in frame.dtypes.items()
+        if (dtype == "O" and infer_dtype(frame[index]) != "boolean")
+        or (dtype.kind == "f" and may_be_grouped[index] and (frame[index] % 1 > 0).any())
+    ]
+    if indices:
         frame[indices] = read(usecols=indices, dtype=str)
     frame.index += offset + header_count + 1
     if (is_blank := frame.isna().all(axis=1)).any():

@@ -43,12 +43,16 @@ def _normalize_id(name: str) -> str:
     return re.sub(r"^0+(?=\d+$)", "", name)
 
 
-def _iter_image_files(directory: Path, depth: int) -> Iterator[tuple[str, str]]:
-    """Yields the relative directory and the name of each image, down to `depth` directories."""
+def _get_directory_role(path: str) -> str | None:
+    return split_names.get_role(os.path.dirname(path))
+
+
+def _iter_image_paths(directory: Path, depth: int) -> Iterator[str]:
+    """Yields the relative POSIX path of each image, down to `depth` directories."""
     for parent, subdirectories, names in os.walk(directory, followlinks=True):
         parts = Path(parent).relative_to(directory).parts
         subdirectories[:] = [s for s in subdirectories if len(parts) < depth and not is_ignored(s)]
-        yield from (("/".join(parts), name) for name in names if is_image_file(name))
+        yield from ("/".join([*parts, name]) for name in names if is_image_file(name))
 
 
 class ImageFinder:
@@ -60,48 +64,46 @@ class ImageFinder:
         self._depth = depth
 
     @functools.cached_property
-    def _files_by_name(self) -> dict[str, list[tuple[str, str]]]:
-        files = collections.defaultdict(list)
-        for parent, name in _iter_image_files(self.directory, self._depth):
-            key = unicodedata.normalize("NFC", name)
-            for alias in (key, _normalize_id(os.path.splitext(key)[0])):
-                files[alias].append((parent, name))
-        return dict(files)
+    def _paths_by_suffix(self) -> dict[tuple[str, ...], list[str]]:
+        """Indexes each image by the last components of its path, ending in its name or stem."""
+        paths = collections.defaultdict(list)
+        for path in _iter_image_paths(self.directory, self._depth):
+            *parents, name = unicodedata.normalize("NFC", path).split("/")
+            for start in range(len(parents) + 1):
+                for alias in (name, _normalize_id(os.path.splitext(name)[0])):
+                    paths[*parents[start:], alias].append(path)
+        return dict(paths)
 
     @functools.cached_property
     def _parent_names(self) -> set[str]:
-        parents = {parent for files in self._files_by_name.values() for parent, _ in files}
-        return {_to_path(parent).rpartition("/")[2] for parent in parents}
+        return {suffix[0] for suffix in self._paths_by_suffix if len(suffix) == 2}
 
     def list_matches(self, cell: str) -> list[str]:
         """Returns the path in `cell`, else the files whose paths end most like it, all relative."""
         path = cell.replace("\\", "/")
         if is_image_file(path) and os.path.isfile(os.path.join(self.directory, path)):
             return [path]
-        *parts, name = _to_path(cell).split("/")
-        # Label Studio prefixes an uploaded file's name with eight hexadecimal digits.
-        names = (_normalize_id(name), re.sub(r"^[0-9a-f]{8}-", "", name) if parts else "")
-        files = next(filter(None, map(self._files_by_name.get, names)), [])
-        for start in range(len(parts)):
-            suffix = "/".join(["", *parts[start:]])
-            if matches := [f"{p}/{n}" for p, n in files if _to_path(f"/{p}").endswith(suffix)]:
-                return matches
-        if parts and parts[-1] in self._parent_names - {""}:
+        *parents, name = _to_path(cell).split("/")
+        name = _normalize_id(name)
+        for start in range(len(parents)):
+            if paths := self._paths_by_suffix.get((*parents[start:], name)):
+                return paths
+        paths = self._paths_by_suffix.get((name,), [])
+        if not parents:
+            return paths
+        if parents[-1] in self._parent_names:
             return []  # `dog/1.png` does not replace a missing `cat/1.png`.
-        role = split_names.get_role(parts[-1]) if parts else None
-        return [
-            f"{parent}/{name}" if parent else name
-            for parent, name in files
-            if role is None or split_names.get_role(parent) in (role, None)
-        ]
+        # Label Studio prefixes an uploaded file's name with eight hexadecimal digits.
+        paths = paths or self._paths_by_suffix.get((re.sub("^[0-9a-f]{8}-", "", name),), [])
+        role = split_names.get_role(parents[-1])
+        return [p for p in paths if not role or _get_directory_role(p) in (role, None)]
 
     def is_in_own_directory(self, path: str, row_role: str | None = None) -> bool:
         """Whether a directory of `path` has the list's name, or its or the row's split name."""
         default_role = split_names.TRAIN if "label" in self._list_name.lower() else None
         role = split_names.get_role(self._list_name) or row_role or default_role
-        parent = os.path.dirname(path)
-        is_same_role = role is not None and split_names.get_role(parent) == role
-        return is_same_role or (bool(parent) and self._list_name in parent.split("/"))
+        is_same_role = role is not None and _get_directory_role(path) == role
+        return is_same_role or self._list_name in Path(path).parent.parts
 
     def find_paths(self, cells: Sequence[str], roles: np.ndarray | None) -> np.ndarray:
         """Returns the one file of each cell. `roles` are those of the list's split column."""

@@ -12,7 +12,8 @@ DEFAULT_LABEL_COLUMN = "label"
 
 
 def _parse_label_cells(cells: pd.Series) -> np.ndarray:
-    text = cells.astype("string").str.strip().str.replace(r"^(-?\d+)(\.0*|,0)$", r"\1", regex=True)
+    text = cells.astype("string").str.strip("\0").str.strip()  # Fixed-width exports pad with NUL.
+    text = text.str.replace(r"^(-?\d+)(\.0*|,0)$", r"\1", regex=True)
     return labels.to_class_names(text.to_numpy(object, na_value=None))
 
 
@@ -42,7 +43,8 @@ def separate_labels(
             name, has_labels = candidates[0], True
         elif classes := _find_one_hot_columns(frame[candidates]):
             indices = frame[classes].to_numpy(int) @ np.arange(1, len(classes) + 1)
-            return frame.drop(columns=classes), labels.to_class_names([None, *classes])[indices]
+            class_names = labels.to_class_names([labels.UNLABELED, *classes])
+            return frame.drop(columns=classes), class_names[indices]
     if not has_labels and not needs_labels:
         return frame, np.full(len(frame), labels.UNLABELED, object)
     advice = f" {HEADER_ADVICE}" if context.has_header is None and not is_image_list else ""

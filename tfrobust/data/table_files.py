@@ -61,7 +61,7 @@ def _read_worksheet(path: Path, context: ReadContext) -> pd.DataFrame:
     frame = sheets[name].mask(sheets[name].eq("")).dropna(how="all")
     if frame.empty:
         return frame
-    sample = frame.iloc[:100].fillna("").map(lambda cell: str(cell).strip())
+    sample = frame.iloc[:100].fillna("").map(lambda cell: str(cell).strip()).to_numpy()
     names, header_count = csv_files.read_header(sample, path, context)
     return frame.set_axis(frame.index + 1).iloc[header_count:].set_axis(names, axis=1)
 
@@ -76,7 +76,8 @@ def _read_cells(path: Path, context: ReadContext) -> pd.DataFrame:
 
 def _drop_unnamed_columns(frame: pd.DataFrame, path: Path, context: ReadContext) -> pd.DataFrame:
     """Keeps only a first column without a name, which is the `index` that pandas and R write."""
-    is_kept = frame.columns != ""
+    if (is_kept := frame.columns != "").all():
+        return frame
     for index in np.flatnonzero(~is_kept):
         if frame.iloc[:, index].notna().any():
             is_kept[index] = index == 0
@@ -92,8 +93,8 @@ def read_table(path: Path, context: ReadContext) -> pd.DataFrame:
         frame = _read_cells(path, context)
     except InputError:
         raise
-    except ImportError:
-        package = _PACKAGES[path.suffix.lower()]
+    except ImportError as error:
+        package = _PACKAGES.get(path.suffix.lower(), error.name)
         raise InputError(f"Reading {path} needs {package}: pip install {package}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
@@ -103,7 +104,7 @@ def read_table(path: Path, context: ReadContext) -> pd.DataFrame:
             "with no title above it, and no line may have more cells."
         ) from None
     except Exception as error:  # Each decompressor and reader has its own exception types.
-        raise InputError(f"Cannot read {path} as a table: {str(error)[:300]}") from error
+        raise InputError(f"Cannot read {path} as a table: {error!r:.300}") from error
     if frame.empty:
         raise InputError(f"{path} has no rows under its header.")
     for _, cells in frame.select_dtypes("str").items():
