@@ -18,7 +18,7 @@ from tfrobust.evaluation import checks
 from tfrobust.runs.model_file import StoredModel, save_model
 
 PAGE = (Path(__file__).parents[2] / "docs/auditing.md").read_text("utf-8")
-MASK_EXAMPLE, SIGNAL_EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+FOREST_EXAMPLE, MASK_EXAMPLE, SIGNAL_EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 SHORT_FLAGS = "--attacks=fgsm --radii= --attack_gammas="
 
 
@@ -129,10 +129,18 @@ def test_a_pipeline_gets_its_own_columns_with_text_and_missing_values(run_cli):
     predictions = tfrobust.predict("forest.joblib", "rows.csv", trust_model_code=True)
     scores = predictions[["score_fraud", "score_normal"]]
     np.testing.assert_allclose(scores, estimator.predict_proba(rows), atol=1e-5)
-    assert run_cli(get_command("joblib"), "--attacks=none", "--run_dir=run")[0] == 0
+    assert run_cli(get_command("--data=rows.csv"), "--attacks=none", "--run_dir=run")[0] == 0
     assert read_report("run")["clean_accuracy"] == estimator.score(rows, kinds)
+    rows.assign(kind=kinds)[kinds == "fraud"].to_csv("fraud_only.csv", index=False)
+    assert run_cli(get_command("reference_data"), "--attacks=none", "--run_dir=fraud")[0] == 0
     with pytest.raises(InputError, match="must be a bool"):
         tfrobust.predict("forest.joblib", "rows.csv", trust_model_code="false")
+
+
+def test_the_forest_of_the_manual_is_attacked():
+    exec(FOREST_EXAMPLE, variables := {})
+    assert variables["report"].trusted
+    assert 0.5 < variables["report"].robust_recall <= variables["report"].recall
 
 
 def test_the_mask_of_the_manual_confines_the_attack(trained_network, digits):

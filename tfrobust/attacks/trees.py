@@ -3,13 +3,17 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn import impute, pipeline, preprocessing
+from sklearn import impute, model_selection, pipeline, preprocessing
 
 _SCALERS = (
     preprocessing.MaxAbsScaler,
     preprocessing.MinMaxScaler,
     preprocessing.RobustScaler,
     preprocessing.StandardScaler,
+)
+_THRESHOLD_CLASSIFIERS = (
+    model_selection.FixedThresholdClassifier,
+    model_selection.TunedThresholdClassifierCV,
 )
 
 
@@ -64,15 +68,24 @@ def _read_pipeline(estimator: pipeline.Pipeline) -> Trees | None:
     return trees
 
 
+def get_wrapped_estimator(estimator: Any) -> Any:
+    """Returns the estimator inside a parameter search or a threshold classifier, else None."""
+    if isinstance(estimator, _THRESHOLD_CLASSIFIERS):
+        return getattr(estimator, "estimator_", estimator.estimator)
+    return getattr(estimator, "best_estimator_", None)
+
+
 def read_trees(estimator: Any) -> Trees | None:
     """Returns None unless `estimator` consists of trees, after optional scaling and imputation."""
     if isinstance(estimator, pipeline.Pipeline):
         return _read_pipeline(estimator)
-    if hasattr(estimator, "best_estimator_"):
-        return read_trees(estimator.best_estimator_)
+    if (wrapped := get_wrapped_estimator(estimator)) is not None:
+        return read_trees(wrapped)
     if hasattr(estimator, "tree_"):
         tree = estimator.tree_
-        return _create_tree(tree.feature, tree.threshold, tree.children_left, tree.children_right)
+        nodes = _create_tree(tree.feature, tree.threshold, tree.children_left, tree.children_right)
+        # The tree rounds its input to float32, so the float64 threshold is the rounding boundary.
+        return nodes._replace(thresholds=np.mean(nodes.get_split_values(), 0, float))
     # Histogram boosting reorders its features if any is categorical.
     if hasattr(estimator, "_predictors") and estimator.is_categorical_ is None:
         keys = ("feature_idx", "num_threshold", "left", "right")

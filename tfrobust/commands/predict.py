@@ -21,6 +21,7 @@ from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.options import DataSource
 from tfrobust.evaluation.checks import check_degenerate_predictions
 from tfrobust.pipeline import stored_model
+from tfrobust.pipeline.estimators import EstimatorAdapter
 from tfrobust.threats import Ball, Linf
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import PathLike, ValidatedOptions, define_option
@@ -104,11 +105,13 @@ def predict(options: PredictOptions) -> pd.DataFrame:
 
     classes = model.schema.classes if model.schema else None
     logits, classes = evaluation.predict_logits(model.network, examples.x, ball, classes)
-    scores = special.softmax(logits, 1)
+    scores, predictions = special.softmax(logits, 1), logits.argmax(1)
+    if isinstance(model.network, EstimatorAdapter):  # Its logits are not log-probabilities.
+        scores, predictions = model.network.classify_examples(examples, ball)
     columns: dict[str, object] = {
         "input": examples.names,
-        "prediction": np.array(classes, object)[logits.argmax(1)],
-        "confidence": scores.max(1),
+        "prediction": np.array(classes, object)[predictions],
+        "confidence": scores[np.arange(len(scores)), predictions],
     }
     if is_attacked:
         columns |= _attack_predictions(model.network, examples.x, threat, classes, options)

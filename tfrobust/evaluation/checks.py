@@ -68,15 +68,16 @@ def _check_query_search(runner: AttackRunner) -> list[Diagnostic]:
 
 
 def check_decision_rule(runner: AttackRunner) -> list[Diagnostic]:
-    """An estimator's `predict` may apply a threshold of its own, which the attacks do not see."""
+    """An estimator's `predict` may apply a rule other than a threshold, which no score reveals."""
     estimator = runner.context.classifier.estimator
     indices = runner.context.sample_indices(runner.stable_mask, 1000)
     if estimator is None or not len(indices):
         return []
     count = estimator.count_overridden_predictions(runner.read_inputs(indices))
     message = (
-        f"The figures are for the most probable class, from which the estimator's `predict` "
-        f"differs on {count} of {len(indices)} examples. Fold its threshold into `predict_proba`."
+        f"The estimator's `predict` is no threshold on its probabilities for {count} of "
+        f"{len(indices)} examples. The attacks follow the probabilities, so they may miss inputs "
+        "that change `predict`. Fold its rule into `predict_proba`."
     )
     return [Diagnostic(message, is_failure=count > 0.01 * len(indices))] if count else []
 

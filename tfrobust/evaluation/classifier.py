@@ -229,6 +229,17 @@ class Classifier:
 
         The attack sees the logits plus `offsets`, which has one value for each class.
         """
+        x_adv = self._find_candidates(round_, threat, batch, seed, offsets)
+        return self.estimator.replace_rejected_cells(x_adv) if self.estimator else x_adv
+
+    def _find_candidates(
+        self,
+        round_: Round,
+        threat: Threat,
+        batch: Sequence[np.ndarray],
+        seed: tuple[int, int],
+        offsets: ArrayLike,
+    ) -> np.ndarray:
         attack, region_type = round_.attack, type(threat).region_type
         offsets = np.broadcast_to(offsets, self.output_format.classes).astype(np.float32)
         if isinstance(attack, RowAttack) and isinstance(threat, Ball):

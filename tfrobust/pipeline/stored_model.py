@@ -9,10 +9,12 @@ import keras
 from tfrobust.config.options import ThreatOptions
 from tfrobust.config.threat import has_threat_options, parse_pixel_bounds
 from tfrobust.data import LoadedExamples, load_examples
-from tfrobust.data.options import SourceOptions
+from tfrobust.data.options import DataSource, SourceOptions
 from tfrobust.data.schema import Schema
 from tfrobust.networks.foreign import add_standardization
+from tfrobust.pipeline import threat_units
 from tfrobust.pipeline.estimators import adapt_estimator
+from tfrobust.pipeline.source_rows import read_all_rows
 from tfrobust.runs.model_file import StoredModel, load_model
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import (
@@ -51,8 +53,23 @@ class ModelOptions(ValidatedOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class InferenceOptions(ThreatOptions, SourceOptions, ModelOptions):
+class ReferenceOptions(ValidatedOptions):
+    """Data"""
+
+    reference_data: DataSource | None = define_option(
+        None,
+        "Rows that give the threat its deviations, ranges and categories, for a model that "
+        "tfrobust did not train: usually its training data. Default: --data.",
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InferenceOptions(ThreatOptions, ReferenceOptions, SourceOptions, ModelOptions):
     """What `evaluate` and `predict` share."""
+
+
+class _BaselineModel(StoredModel):
+    """A model whose threat takes its units from `--model`."""
 
 
 Options = TypeVar("Options", bound=InferenceOptions)
@@ -85,11 +102,18 @@ def load_classifiers(options: ModelOptions, *other_paths: PathLike) -> list[Stor
     if not isinstance(options.trust_model_code, bool):  # The text "false" would grant trust.
         raise InputError(f"trust_model_code must be a bool; got {options.trust_model_code!r}.")
     models = [load_model(path, options.trust_model_code) for path in (options.model, *other_paths)]
+    models[1:] = [_BaselineModel(**vars(model)) for model in models[1:]]
+    reference_data = getattr(options, "reference_data", None)
+    if reference_data is not None and models[0].schema is not None:
+        raise InputError(
+            "tfrobust trained this model, so it stores the units of its threat. Remove "
+            "--reference_data."
+        )
     has_foreign_model = any(model.schema is None for model in models)
     for index, model in enumerate(models):
         if model.schema is None or not has_foreign_model:
             if not isinstance(model.network, keras.Model) and isinstance(options, SourceOptions):
-                model = adapt_estimator(model, options)
+                model = adapt_estimator(model, options, reference_data)
             models[index] = _apply_model_options(model, options)
     return models
 
@@ -117,9 +141,15 @@ def load_model_inputs(
         training_digests=model.training_digests if for_evaluation else None,
         for_evaluation=for_evaluation,
     )
-    if model.file_digest:  # An estimator receives missing values as they are.
-        warnings = [text for text in examples.warnings if not text.startswith("Missing values")]
-        examples = dataclasses.replace(examples, warnings=warnings)
+    reference_data, has_reference = options.reference_data, options.reference_data is not None
+    if examples.table is None and has_reference:
+        raise InputError("--reference_data is for tables only, and --data holds images.")
+    has_stored_units = model.schema and model.schema.table and not model.file_digest
+    has_threat = options.epsilon is not None and not isinstance(model, _BaselineModel)
+    if examples.table and has_threat and not has_stored_units:
+        source = options.data if reference_data is None else reference_data
+        rows = read_all_rows(dataclasses.replace(options, data=source))
+        examples = threat_units.apply_units(options, model, examples, rows, has_reference)
     for warning in examples.warnings:
         logger.warning(warning)
     return examples
