@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -66,11 +68,26 @@ def test_the_consistency_teacher_joins_where_the_classes_form_clusters(tmp_path)
     assert np.mean(output.logits.argmax(1) == expected) > 0.9
 
 
+def test_the_peak_memory_is_near_the_size_of_the_logits(tmp_path, monkeypatch):
+    monkeypatch.setattr(ensemble, "_CHUNK_VALUE_COUNT", 2**15)
+    monkeypatch.setattr(ensemble, "_GRAPH_ROW_COUNT", 100)
+    y = np.arange(15_000) % 100
+    x = np.float32(np.random.default_rng(0).normal(size=(len(y), 2)) + y[:, None])
+    tracemalloc.start()
+    try:
+        output, _ = fit_teacher(tmp_path, data=(x, y), labels=100, validation=0)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 6 * output.logits.nbytes
+    assert output.logits.any(1).all()
+
+
 @pytest.mark.parametrize("labels", [[0, 1, 2], [0, 0, 1, 1, 2]])
 def test_a_class_may_have_a_single_label(labels):
     x = IndexedArray([np.float32(labels)[:, None]])
     model = ensemble.TableEnsemble(x, np.array(labels), x, 3, 0)
-    probabilities = np.stack(list(model.predict_probabilities(x).values()))
+    probabilities = model.predict_probabilities(x[:])
     assert model.fit_calibration().compute_logits(probabilities).argmax(1).tolist() == labels
 
 

@@ -5,13 +5,14 @@ predicts that class where the score is positive, so shifting the bias applies a 
 """
 
 import dataclasses
-import math
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
-from scipy import special
+from scipy import special, stats
 
 from tfrobust import losses
 from tfrobust.data import Examples, Splits
@@ -19,6 +20,7 @@ from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.labels import split_stratified
 from tfrobust.networks.outputs import call_model
 from tfrobust.threats import Threat
+from tfrobust.training import negative_quantile
 from tfrobust.training.teachers.ensemble import TableEnsemble
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.layer_utils import get_leaf_layers
@@ -26,6 +28,7 @@ from tfrobust.utils.layer_utils import get_leaf_layers
 _MAX_HELD_OUT_FRACTION = 0.2
 # Expected counts of held-out false positives: the aim, and the least that needs no unlabeled rows.
 _TARGET_ERROR_COUNT, _MIN_ERROR_COUNT = 20, 5
+_MAX_TRAINING_SAMPLE, _SHIFT_P_VALUE = 2000, 0.01
 
 
 class Threshold(NamedTuple):
@@ -99,26 +102,109 @@ def find_score_bias(
     )
 
 
-def select_threshold(scores: np.ndarray, weights: np.ndarray, false_positive_rate: float) -> float:
-    """Returns a threshold that the score of a new negative exceeds at `false_positive_rate`.
+def _score_inputs(
+    network: keras.Model, threat: Threat, class_index: int, x: IndexedArray
+) -> np.ndarray:
+    scores = [
+        _compute_scores(network, threat.convert_inputs(x[start : start + 256]), class_index)
+        for start in range(0, len(x), 256)
+    ]
+    return np.concatenate([np.zeros(0), *scores])
 
-    `weights` are the examples' probabilities of being negative. With weights of 0 and 1, this is
-    the split-conformal quantile: at most floor(rate · (n + 1)) - 1 of n negatives score higher.
+
+def _sample_pool_weights(splits: Splits, class_index: int, seed: int) -> Iterator[np.ndarray]:
+    """Yields draws of the probability of another class, for each row of `splits.held_out`.
+
+    The network was fitted on the labels, so a cross-validated ensemble relates them to the pool.
     """
-    order = np.argsort(-scores)
-    max_weight = max(false_positive_rate * (weights.sum() + 1) - 1, 0)
-    index = np.searchsorted(np.cumsum(weights[order]), max_weight + 1e-9, "right")
-    threshold = float(scores[order[min(index, len(order) - 1)]])
-    return threshold + 1e-4 * max(abs(threshold), 1)  # Tied scores stay below it in float32.
-
-
-def _estimate_negative_probabilities(splits: Splits, class_index: int, seed: int) -> np.ndarray:
-    """Returns, for each row of `splits.held_out`, the calibrated probability of another class."""
     labeled, class_count = splits.labeled, len(splits.schema.classes)
     ensemble = TableEnsemble(labeled.x, labeled.y, splits.pool, class_count, seed)
-    probabilities = np.stack(list(ensemble.predict_probabilities(splits.held_out).values()))
-    logits = ensemble.fit_calibration().compute_logits(probabilities)
-    return 1 - special.softmax(logits, 1)[:, class_index]
+    calibration = ensemble.fit_calibration()
+
+    def compute_log_odds(probabilities: np.ndarray) -> np.ndarray:
+        logits = calibration.compute_logits(probabilities)
+        return logits[:, class_index] - special.logsumexp(np.delete(logits, class_index, 1), 1)
+
+    chunks = (splits.held_out[rows] for rows in ensemble.split_rows(len(splits.held_out)))
+    return negative_quantile.sample_negative_probabilities(
+        compute_log_odds(np.stack(list(ensemble.validation_probabilities.values()))),
+        ensemble.validation_labels == class_index,
+        np.concatenate([compute_log_odds(ensemble.predict_probabilities(x)) for x in chunks]),
+        np.random.default_rng(seed),
+    )
+
+
+class _Scores(NamedTuple):
+    negative: np.ndarray
+    positive: np.ndarray
+
+
+def _extrapolate_threshold(held_out: _Scores, labeled: _Scores, rate: float) -> float:
+    """Returns the lower of two conservative estimates from few `held_out` scores.
+
+    `labeled` also has training examples. They score too well, so they may only raise an estimate.
+    """
+    samples = [sample for sample in (held_out.negative, labeled.negative) if len(sample)]
+    value = max(negative_quantile.compute_normal_limit(sample, rate) for sample in samples)
+    if all(map(len, held_out)):
+        recall = negative_quantile.estimate_safe_recall(*held_out, rate)
+        value = min(value, np.quantile(labeled.positive, 1 - recall, method="higher"))
+    return float(
+        max(value, *(np.quantile(sample, 1 - rate, method="higher") for sample in samples))
+    )
+
+
+def _estimate_threshold(
+    score_inputs: Callable[[IndexedArray], np.ndarray],
+    splits: Splits,
+    class_index: int,
+    rate: float,
+    seed: int,
+) -> tuple[float, str]:
+    """Returns the threshold, and the end of a sentence that says what it was set on."""
+    rng = np.random.default_rng(seed)
+    select_quantile = functools.partial(negative_quantile.select_quantile, rate=rate, rng=rng)
+
+    def score_examples(examples: Examples, max_count: int | None = None) -> _Scores:
+        masks = examples.y != class_index, examples.y == class_index
+        samples = (rng.permutation(np.flatnonzero(mask))[:max_count] for mask in masks)
+        return _Scores(*(score_inputs(examples.x.select(indices)) for indices in samples))
+
+    held_out = score_examples(splits.validation)
+    source = f"{len(held_out.negative):,} held-out labeled examples of other classes"
+    if (value := select_quantile(held_out.negative)) is not None:
+        return value, f"{source}."
+    training = score_examples(splits.labeled, _MAX_TRAINING_SAMPLE)
+    labeled = _Scores(*map(np.append, held_out, training))
+    pool_scores, pool_bound = score_inputs(splits.held_out), None
+    pool_source = f"{len(pool_scores):,} held-out unlabeled examples"
+    # Positives can only raise the pool's scores above those of the labeled negatives.
+    if len(pool_scores) and (
+        stats.mannwhitneyu(pool_scores, labeled.negative, alternative="less").pvalue
+        < _SHIFT_P_VALUE
+    ):
+        source += " and the training labels; the unlabeled examples score lower, and were not used"
+    elif splits.schema.table is None:
+        pool_bound = select_quantile(pool_scores)  # Its positives can only raise the bound.
+    elif len(pool_scores):
+        source += f" and {pool_source}, weighted by their estimated probability of another class"
+        draws = _sample_pool_weights(splits, class_index, seed)
+        is_negative = rng.random(len(pool_scores)) < next(draws)
+        weight_draws = (np.append(np.ones(len(held_out.negative)), draw) for draw in draws)
+        scores = np.append(held_out.negative, pool_scores)
+        if (value := select_quantile(scores, weight_draws=weight_draws)) is not None:
+            return value, f"{source}."
+        held_out = _Scores(
+            *map(np.append, held_out, (pool_scores[is_negative], pool_scores[~is_negative]))
+        )
+    value = _extrapolate_threshold(held_out, labeled, rate)
+    if pool_bound is not None and pool_bound < value:
+        return pool_bound, f"{pool_source}, all counted as other classes."
+    return value, (
+        f"{source}. That rate is not guaranteed without about {3 / rate:,.0f} held-out examples of "
+        "other classes, so the threshold is extrapolated. The true rate may be higher, or far "
+        "lower at a cost in recall. Add labels of the other classes."
+    )
 
 
 def validate_threshold_data(splits: Splits, class_index: int) -> None:
@@ -138,37 +224,16 @@ def apply_threshold(
     false_positive_rate: float,
     seed: int,
 ) -> Threshold:
-    """Shifts the bias of `network` in place, so that its predictions have `false_positive_rate`.
-
-    Where the held-out labels are too few, a table's held-out unlabeled rows count too, each by its
-    probability of being negative.
-    """
-    x: IndexedArray = splits.validation.x
-    weights = (splits.validation.y != class_index).astype(float)
-    source = f"{weights.sum():,.0f} held-out labeled examples of other classes"
-    has_few_labels = weights.sum() * false_positive_rate < _MIN_ERROR_COUNT
-    if has_few_labels and splits.schema.table is not None and len(splits.held_out):
-        x += splits.held_out
-        weights = np.append(weights, _estimate_negative_probabilities(splits, class_index, seed))
-        source += (
-            f" and {len(splits.held_out):,} held-out unlabeled rows, weighted by their estimated "
-            "probability of another class"
-        )
-    chunks = map(threat.convert_inputs, x.iter_chunks())
-    scores = np.concatenate(
-        [
-            _compute_scores(network, chunk[start : start + 256], class_index)
-            for chunk in chunks
-            for start in range(0, len(chunk), 256)
-        ]
+    """Shifts the bias of `network` in place, so that its predictions keep `false_positive_rate`."""
+    score_inputs = functools.partial(_score_inputs, network, threat, class_index)
+    value, source = _estimate_threshold(
+        score_inputs, splits, class_index, false_positive_rate, seed
     )
-    value = select_threshold(scores, weights, false_positive_rate)
-    bias, change = find_score_bias(network, threat.convert_inputs(x[:8]).numpy(), class_index)
+    value += 1e-4 * max(abs(value), 1)  # Tied scores stay below it in float32.
+    sample = threat.convert_inputs(splits.labeled.x[:8]).numpy()
+    bias, change = find_score_bias(network, sample, class_index)
     bias.assign(bias.numpy() - value * change)
-    note = f"The threshold for --false_positive_rate={false_positive_rate:g} was set on {source}."
-    if (weights.sum() + 1) * false_positive_rate < 1:
-        note += (
-            f" That rate needs {math.ceil(1 / false_positive_rate) - 1:,} such examples; expect "
-            f"about {1 / (weights.sum() + 1):.1%}."
-        )
-    return Threshold(value, note)
+    return Threshold(
+        value,
+        f"The threshold for --false_positive_rate={false_positive_rate:g} was set on {source}",
+    )

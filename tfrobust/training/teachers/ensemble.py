@@ -1,6 +1,7 @@
 """An ensemble for rows: trees, a linear model and label spreading, weighted by cross-validation."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,8 @@ _GRAPH_ROW_COUNT, _NEIGHBOR_COUNT, _SPREADING_DECAY, _SPREADING_STEPS = 8000, 7,
 _WEIGHT_PENALTY = 4.0  # Pulls the weights towards equal ones, in units of one example's error.
 _CALIBRATION_PENALTY = 1.0  # Pulls log(slope) and the bias towards zero.
 _PROBABILITY_FLOOR = 1e-3
+_MAX_BFGS_CLASSES = 100  # BFGS keeps a matrix of classes × classes.
+_CHUNK_VALUE_COUNT = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +44,12 @@ class Calibration:
     def fit(cls, probabilities: np.ndarray, labels: np.ndarray) -> "Calibration":
         """Fits out-of-fold `probabilities` of the shape (members, examples, classes)."""
         member_count, _, class_count = probabilities.shape
-        targets, penalty = np.eye(class_count)[labels], _WEIGHT_PENALTY**0.5
-        weights, _ = optimize.nnls(
-            np.vstack([probabilities.reshape(member_count, -1).T, penalty * np.eye(member_count)]),
-            np.append(targets, np.full(member_count, penalty / member_count)),
-        )
+        targets = labels[:, None] == np.arange(class_count)
+        # Penalized least squares, reduced to members × members through the normal equations.
+        flat = probabilities.reshape(member_count, -1)
+        factor = np.linalg.cholesky(flat @ flat.T + _WEIGHT_PENALTY * np.eye(member_count))
+        products = probabilities[:, targets].sum(1) + _WEIGHT_PENALTY / member_count
+        weights, _ = optimize.nnls(factor.T, np.linalg.solve(factor, products))
         weights /= weights.sum()
         log_mean = cls(weights, 1.0, np.zeros(class_count)).compute_logits(probabilities)
 
@@ -57,7 +61,9 @@ class Calibration:
             loss = -(targets * log_p).sum() + _CALIBRATION_PENALTY * parameters @ parameters
             return loss, gradient + 2 * _CALIBRATION_PENALTY * parameters
 
-        parameters = optimize.minimize(compute_loss, np.zeros(1 + class_count), jac=True).x
+        method = "BFGS" if class_count <= _MAX_BFGS_CLASSES else "L-BFGS-B"
+        initial_parameters = np.zeros(1 + class_count)
+        parameters = optimize.minimize(compute_loss, initial_parameters, method=method, jac=True).x
         return cls(weights, float(np.exp(parameters[0])), parameters[1:])
 
     def compute_logits(self, probabilities: np.ndarray) -> np.ndarray:
@@ -125,8 +131,13 @@ class TableEnsemble:
                 warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
                 warnings.filterwarnings("ignore", "The number of unique classes")
                 estimator.fit(self._features[indices], self.y[indices])
-            class_matrix = np.eye(self._class_count)[estimator.classes_]
-            return lambda features: estimator.predict_proba(features) @ class_matrix
+
+            def predict_all_classes(features: np.ndarray) -> np.ndarray:
+                probabilities = np.zeros((len(features), self._class_count))
+                probabilities[:, estimator.classes_] = estimator.predict_proba(features)
+                return probabilities
+
+            return predict_all_classes
 
         return fit_estimator
 
@@ -154,14 +165,19 @@ class TableEnsemble:
         parts = [member(train)(self._features[rows]) for train, rows in self.folds if len(rows)]
         return np.concatenate([np.zeros((0, self._class_count)), *parts])
 
-    def predict_probabilities(self, x: IndexedArray) -> dict[str, np.ndarray]:
-        """Fits each member on all labels, and returns its probabilities for `x`."""
-        predictors = {name: fit(np.arange(len(self.y))) for name, fit in self._members.items()}
-        chunks = [
-            np.array([predict(features) for predict in predictors.values()], np.float32)
-            for features in map(self._transform_rows, x.iter_chunks())
-        ]
-        return dict(zip(predictors, np.concatenate(chunks, axis=1), strict=True))
+    @functools.cached_property
+    def _predictors(self) -> list[Predictor]:
+        return [fit(np.arange(len(self.y))) for fit in self._members.values()]
+
+    def split_rows(self, row_count: int) -> list[slice]:
+        """Returns the chunks to predict, so that memory does not grow with rows × members."""
+        size = max(_CHUNK_VALUE_COUNT // max(self.x.shape[1], self._class_count), 1)
+        return [slice(start, start + size) for start in range(0, row_count, size)]
+
+    def predict_probabilities(self, x: np.ndarray) -> np.ndarray:
+        """Returns (members, rows, classes), from members that are fitted on all labels."""
+        features = self._transform_rows(x)
+        return np.array([predict(features) for predict in self._predictors], np.float32)
 
     def fit_calibration(self) -> Calibration:
         probabilities = np.stack(list(self.validation_probabilities.values()))

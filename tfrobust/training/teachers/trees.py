@@ -6,7 +6,6 @@ from scipy import special
 
 from tfrobust import networks
 from tfrobust.data import mix
-from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.labels import has_rare_class, oversample_rare_classes
 from tfrobust.networks.outputs import call_model
 from tfrobust.training import RobustModel, replicas
@@ -41,9 +40,8 @@ def _cross_fit_consistency(
     folds = [fold for fold in ensemble.folds if len(fold[1])]
     network, steps = stage.network, stage.steps // len(folds)
 
-    def predict_probabilities(x: IndexedArray) -> np.ndarray:
-        logits = [call_model(network, tf.constant(chunk)) for chunk in x.iter_chunks()]
-        return special.softmax(np.concatenate(logits), 1)
+    def predict_probabilities(x: np.ndarray) -> np.ndarray:
+        return special.softmax(call_model(network, tf.constant(x)), 1)
 
     def create_batches(indices: np.ndarray) -> tf.data.Dataset:
         indices = indices[oversample_rare_classes(ensemble.y[indices])]
@@ -56,16 +54,18 @@ def _cross_fit_consistency(
     model.prepare(create_batches(folds[0][0]))
     variables = [*model.optimizer.variables, *model.state.variables]
     initial_values = [variable.numpy() for variable in variables]
-    validation_parts, pool_sum = [], np.zeros(1)
+    validation_parts = []
+    pool_mean = np.zeros((len(pool), len(context.splits.schema.classes)), np.float32)
     for train, held_out in folds:  # One model, so that the step is traced once.
         with networks.preserve_weights(network):
             for variable, value in zip(variables, initial_values, strict=True):
                 variable.assign(value)
             model.fit(create_batches(train), steps_per_epoch=steps, verbose=0)
             model.apply_ema_weights()
-            validation_parts.append(predict_probabilities(IndexedArray([ensemble.x[held_out]])))
-            pool_sum = pool_sum + predict_probabilities(pool)
-    return np.concatenate(validation_parts), pool_sum / len(folds)
+            validation_parts.append(predict_probabilities(ensemble.x[held_out]))
+            for rows in ensemble.split_rows(len(pool)):
+                pool_mean[rows] += predict_probabilities(pool[rows]) / len(folds)
+    return np.concatenate(validation_parts), pool_mean
 
 
 def fit_tree_teacher(context: TeacherContext) -> TeacherOutput:
@@ -78,24 +78,29 @@ def fit_tree_teacher(context: TeacherContext) -> TeacherOutput:
     if splits.schema.table is None:
         raise InputError("--teacher=trees is for rows. For images, use --teacher=consistency.")
     labeled = splits.labeled
-    labeled_logits = _LABEL_LOGIT * np.eye(class_count, dtype=np.float32)[labeled.y]
+    logits = np.zeros((len(splits.inputs), class_count), np.float32)
+    logits[np.arange(len(labeled)), labeled.y] = _LABEL_LOGIT
     if not len(splits.pool):
-        return TeacherOutput(logits=labeled_logits)
+        return TeacherOutput(logits=logits)
     ensemble = TableEnsemble(labeled.x, labeled.y, splits.pool, class_count, context.seed)
-    probabilities = ensemble.predict_probabilities(splits.pool)
+    pool_logits, consistency = logits[len(labeled) :], None
     has_enough_steps = context.stage.steps >= _MIN_FOLD_STEPS * len(ensemble.folds)
     if has_enough_steps and _has_informative_pool(ensemble):
         results = _cross_fit_consistency(context, ensemble)
-        ensemble.validation_probabilities[_CONSISTENCY], probabilities[_CONSISTENCY] = results
+        ensemble.validation_probabilities[_CONSISTENCY], consistency = results
     calibration = ensemble.fit_calibration()
-    logits = calibration.compute_logits(np.stack(list(probabilities.values())))
+    for rows in ensemble.split_rows(len(splits.pool)):
+        probabilities = ensemble.predict_probabilities(splits.pool[rows])
+        if consistency is not None:
+            probabilities = np.concatenate([probabilities, consistency[None, rows]])
+        pool_logits[rows] = calibration.compute_logits(probabilities)
     if has_rare_class(labeled.y):  # Otherwise few rows would have a rare class as their label.
-        logits -= _PRIOR_EXPONENT * np.log(np.bincount(labeled.y, minlength=class_count) + 1)
+        pool_logits -= _PRIOR_EXPONENT * np.log(np.bincount(labeled.y, minlength=class_count) + 1)
     weights = ", ".join(
         f"{name} ({weight:.0%})"
-        for name, weight in zip(probabilities, calibration.weights, strict=True)
+        for name, weight in zip(ensemble.validation_probabilities, calibration.weights, strict=True)
     )
     return TeacherOutput(
-        logits=np.concatenate([labeled_logits, logits], dtype=np.float32),
+        logits=logits,
         notes=(f"The teacher is an ensemble, weighted by cross-validation: {weights}.",),
     )
