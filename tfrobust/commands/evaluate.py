@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -16,11 +17,14 @@ from tfrobust.config.threat import (
     resolve_threat,
 )
 from tfrobust.data import LoadedExamples, compute_digest, sample_examples
+from tfrobust.data.labels import UNLABELED
 from tfrobust.data.options import SourceOptions
 from tfrobust.data.tables import TableEncoder
 from tfrobust.evaluation import Diagnostic, Report
-from tfrobust.evaluation.comparison import compare_examples
+from tfrobust.evaluation.comparison import DetectorScores, compare_examples
+from tfrobust.evaluation.detector import check_false_positive_rate
 from tfrobust.evaluation.inputs import prepare_inputs
+from tfrobust.evaluation.matched_rate import MatchedResult, evaluate_at_rate
 from tfrobust.pipeline import baseline, devices, stored_model
 from tfrobust.pipeline.evaluation import (
     ReportOptions,
@@ -107,6 +111,8 @@ def _create_record(options: EvaluateOptions, tasks: list[_Task]) -> RunRecord:
     flags = format_groups(options, stored_model.ModelOptions, ComparisonOptions, SourceOptions)
     del flags["trust_model_code"]  # A stored flagfile must not grant it.
     flags |= tasks[0].threat.flags | format_groups(options, EvaluationOptions)
+    if options.false_positive_rate is None:  # Repeating these flags must not request the default.
+        flags.pop("false_positive_rate", None)
     names = zip(("model", "baseline_model"), tasks, strict=False)
     contents = {name: task.model.compute_fingerprint() for name, task in names}
     contents["data"] = compute_digest(tasks[0].examples.x, tasks[0].examples.labels)
@@ -127,17 +133,66 @@ def _evaluate_task(task: _Task, options: EvaluateOptions, run: RunDirectory) -> 
     )
 
 
+def _get_stored_rate(options: EvaluateOptions, model: StoredModel) -> float | None:
+    """Returns the false-positive rate for which `train` set the threshold of the attacked class."""
+    if model.threat.get("attacked_class") != str(options.attacked_class):
+        return None
+    return cast(float | None, model.threat.get("false_positive_rate"))
+
+
+def _validate_threshold_labels(task: _Task, flag: str) -> None:
+    names = set(task.examples.labels) - {UNLABELED}
+    task.threat.find_attacked_index(task.classes)
+    if task.threat.attacked_class not in names or len(names) < 2:
+        raise InputError(
+            f"{flag} measures recall at a false-positive rate, so --data needs labeled examples "
+            f"of --attacked_class={task.threat.attacked_class} and of another class. Add them, or "
+            f"remove {flag}."
+        )
+
+
+def _evaluate_at_rate(report: Report, task: _Task, options: EvaluateOptions) -> MatchedResult:
+    data, ball = (task.examples.x, task.examples.labels), task.threat.ball
+    inputs = prepare_inputs(task.model.network, data, ball, task.classes, options.get_jit_compile())
+    return evaluate_at_rate(report, inputs, ball, options.attacks, task.threat.false_positive_rate)
+
+
+def _add_recall_at_rate(report: Report, task: _Task, options: EvaluateOptions) -> Report:
+    matched = _evaluate_at_rate(report, task, options)
+    verdicts = matched.report.verdicts
+    assert verdicts is not None
+    masks = {"recall": verdicts.clean} | (
+        {"robust recall": verdicts.robust} if report.attacks else {}
+    )
+    figures = " and ".join(
+        f"{name} is {mask[verdicts.attacked].mean():.1%}" for name, mask in masks.items()
+    )
+    message = (
+        "The report's figures are at the model's own threshold. With the threshold that gives "
+        f"--false_positive_rate={options.false_positive_rate:g} on these examples, {figures}."
+    )
+    return report.with_diagnostics(Diagnostic(message), *matched.failures)
+
+
 def _add_comparison(
-    report: Report, task: _Task, options: EvaluateOptions, run: RunDirectory
+    report: Report, tasks: list[_Task], options: EvaluateOptions, run: RunDirectory
 ) -> tuple[Report, pd.DataFrame]:
     """Runs the same attacks on the baseline. Also returns its columns of `examples.csv`."""
-    other = _evaluate_task(task, dataclasses.replace(options, certify_sigma=None), run)
+    other = _evaluate_task(tasks[1], dataclasses.replace(options, certify_sigma=None), run)
+    compared, scores = [report, other], None
+    if report.attacked_class is not None:
+        first, second = map(_evaluate_at_rate, compared, tasks, [options] * 2)
+        compared, rate = [first.report, second.report], tasks[0].threat.false_positive_rate
+        scores = DetectorScores(report.attacked_class, rate, first.scores, second.scores)
+        report = report.with_diagnostics(*first.failures)
+        other = other.with_diagnostics(*second.failures)
     comparison, columns = compare_examples(
-        build_examples_table(report, task.examples.names),
-        build_examples_table(other, task.examples.names),
+        build_examples_table(compared[0], tasks[1].examples.names),
+        build_examples_table(compared[1], tasks[1].examples.names),
         report.headline[0],
         Path(str(options.baseline_model)).name,
         other.trusted,
+        scores,
     )
     diagnostics = [
         Diagnostic(f"--baseline_model: {diagnostic.message}")
@@ -158,10 +213,17 @@ def evaluate_file(options: EvaluateOptions) -> Report:
             options, *filter(None, [options.baseline_model])
         )
     options = fill_default_radius(stored_model.apply_stored_threat(options, model), options.data)
+    stored_rate = _get_stored_rate(options, model)
+    rate = options.false_positive_rate or stored_rate
+    options = dataclasses.replace(options, false_positive_rate=rate)
     task = _prepare_task(options, model)
     tasks = _prepare_pair(options, task, *others) if others else [task]
     indices = sample_examples(tasks[0].examples.labels, options.examples, options.seed)
     tasks = [task.select_examples(indices) for task in tasks]
+    if options.attacked_class is not None and (others or rate != stored_rate):
+        _validate_threshold_labels(
+            tasks[0], "--baseline_model" if others else "--false_positive_rate"
+        )
 
     record, examples = _create_record(options, tasks), tasks[0].examples
     with open_run(options, record, strategy) as run:
@@ -169,6 +231,10 @@ def evaluate_file(options: EvaluateOptions) -> Report:
             return Report.load(run / "report.json")
         report, extra_columns = _evaluate_task(tasks[0], options, run), None
         if others:
-            report, extra_columns = _add_comparison(report, tasks[1], options, run)
+            report, extra_columns = _add_comparison(report, tasks, options, run)
+        elif rate != stored_rate:
+            report = _add_recall_at_rate(report, tasks[0], options)
+        if rate is not None:
+            report = report.with_diagnostics(*check_false_positive_rate(report, rate))
         write_report(report, examples, examples.table, record, options, run, extra_columns)
         return report

@@ -52,6 +52,19 @@ class Detector:
     def _compute_scores(self, logits: np.ndarray) -> np.ndarray:
         return -compute_margins(logits, np.full(len(logits), self.class_index)).max(1)
 
+    @property
+    def clean_scores(self) -> np.ndarray:
+        return self._compute_scores(self.clean_runner.clean_logits)
+
+    @property
+    def _negative_mask(self) -> np.ndarray:
+        return (self.labels >= 0) & (self.labels != self.class_index)
+
+    def find_thresholds(self, rates: Sequence[float]) -> np.ndarray:
+        """Returns, for each rate, the lowest score that at most that rate of negatives exceed."""
+        scores = np.sort(self.clean_scores[self._negative_mask])[::-1]
+        return scores[(np.array(rates) * len(scores) + 1e-9).astype(int)]
+
     def check_degenerate_scores(self) -> list[str]:
         """Returns a message if the scores are NaN, constant or at chance, or all are detections.
 
@@ -59,7 +72,7 @@ class Detector:
         overstates nothing, and a low false-positive rate can cause it on a small sample.
         """
         predictions = self.clean_runner.predictions
-        scores = self._compute_scores(self.clean_runner.clean_logits)
+        scores = self.clean_scores
         if np.any(predictions < 0) or np.all(predictions == self.class_index) or not np.ptp(scores):
             return check_degenerate_predictions(predictions, self.labels, self.classes)
         is_positive = self.labels[self.labels >= 0] == self.class_index
@@ -115,13 +128,12 @@ class Detector:
         self, runner: AttackRunner, suite: suites.Suite, uses_bpda: bool
     ) -> list[DetectionPoint]:
         """Returns recall at several false-positive rates. `runner` has the attacked examples."""
-        scores = self._compute_scores(self.clean_runner.clean_logits)
+        scores = self.clean_scores
         is_positive = self.labels == self.class_index
-        negative_scores = np.sort(scores[(self.labels >= 0) & ~is_positive])[::-1]
-        rates = [rate for rate in _FALSE_POSITIVE_RATES if rate * len(negative_scores) >= 1]
+        rates = [rate for rate in _FALSE_POSITIVE_RATES if rate * self._negative_mask.sum() >= 1]
         if not (rates and is_positive.any()):
             return []
-        thresholds = negative_scores[(np.array(rates) * len(negative_scores) + 1e-9).astype(int)]
+        thresholds = self.find_thresholds(rates)
         attacked_scores = None
         if suite.rounds:
             rounds = suite.rounds
@@ -182,11 +194,11 @@ class Detector:
                 fields[name] = attacked_fields[source]
                 fields["intervals"][name] = attacked_fields["intervals"][source]
         fields["classes"][self.class_index]["robust_accuracy"] = fields.get("robust_recall")
-        if len(alarms := verdicts.predictions[is_labeled & ~is_positive] == self.class_index):
+        if len(alarms := verdicts.predictions[self._negative_mask] == self.class_index):
             fields["false_positive_rate"] = float(alarms.mean())
             fields["intervals"]["false_positive_rate"] = compute_interval(alarms.sum(), len(alarms))
         if len(alarms) and is_positive.any():
-            scores = self._compute_scores(self.clean_runner.clean_logits)[is_labeled]
+            scores = self.clean_scores[is_labeled]
             precision = average_precision_score(is_positive[is_labeled], scores)
             fields["average_precision"] = float(precision)
         return fields | {

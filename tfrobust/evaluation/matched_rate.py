@@ -1,0 +1,89 @@
+"""A detector's verdicts at the threshold that gives a false-positive rate on the examples."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from tfrobust.evaluation import checks, suites
+from tfrobust.evaluation.adaptation import adapt_suite
+from tfrobust.evaluation.attack_runner import AttackRunner, Context
+from tfrobust.evaluation.classifier import Classifier
+from tfrobust.evaluation.detector import Detector
+from tfrobust.evaluation.evaluator import run_attacks
+from tfrobust.evaluation.inputs import Inputs
+from tfrobust.evaluation.report import Diagnostic, Report
+from tfrobust.evaluation.result_cache import ResultCache
+from tfrobust.threats import Ball
+
+
+class MatchedResult(NamedTuple):
+    """`report` is the model's own with other verdicts, so its metrics do not describe them."""
+
+    report: Report
+    scores: np.ndarray
+    failures: list[Diagnostic]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ShiftedClassifier:
+    """A `Classifier` of any kind of model, with `offsets` added to its logits."""
+
+    classifier: Classifier
+    offsets: np.ndarray
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.classifier, name)
+
+    def compute_logits(self, x: np.ndarray) -> np.ndarray:
+        return self.classifier.compute_logits(x) + self.offsets
+
+    def predict_classes(self, x: np.ndarray) -> np.ndarray:
+        logits = self.compute_logits(x)
+        return np.where(np.isnan(logits).any(1), -1, logits.argmax(1)).astype(np.int32)
+
+    def collect_votes(self, x: np.ndarray) -> np.ndarray:
+        return self.predict_classes(x)[:, None]
+
+    def run_attack(
+        self, round_: suites.Round, threat: Ball, batch: Sequence[np.ndarray], seed: tuple[int, int]
+    ) -> np.ndarray:
+        return self.classifier.run_attack(round_, threat, batch, seed, self.offsets)
+
+
+def evaluate_at_rate(
+    report: Report, inputs: Inputs, threat: Ball, attacks: suites.SuiteRequest, rate: float
+) -> MatchedResult:
+    """Repeats the attacks of `report` with a threshold that `rate` of the negatives exceed."""
+    assert report.verdicts is not None
+    classifier, x, labels, classes = inputs
+    context = Context(classifier, ResultCache(None, classifier), report.seed, shows_progress=False)
+    runner = AttackRunner(context, x, threat)
+    detector = Detector.create(runner, labels, classes, str(report.attacked_class))
+    scores, threshold = detector.clean_scores, float(detector.find_thresholds([rate])[0])
+    threshold += 1e-4 + 1e-6 * abs(threshold)  # Tied scores stay below it in float32.
+    offsets = np.float32(-threshold) * (np.arange(len(classes)) == detector.class_index)
+    shifted = cast(Classifier, _ShiftedClassifier(classifier, offsets))
+    context = dataclasses.replace(context, classifier=shifted)
+
+    is_positive, stable = labels == detector.class_index, np.zeros(len(labels), bool)
+    suite = adapt_suite(suites.plan_suite(attacks, x.shape[1:], len(classes)), threat, classifier)
+    indices, diagnostics = np.flatnonzero(is_positive & (scores > threshold)), []
+    if len(indices) and suite.rounds:
+        attacked = AttackRunner(context, x.select(indices), threat)
+        uses_bpda, verified_mask = checks.needs_bpda(attacked), np.zeros(len(indices), bool)
+        run_attacks(attacked, labels[indices], suite, uses_bpda, verified_mask)
+        if threat.epsilon > 0:
+            diagnostics = checks.run_checks(attacked, suite, uses_bpda, verified_mask)
+        stable[indices] = attacked.get_unbroken_mask()
+    verdicts = dataclasses.replace(
+        report.verdicts,
+        predictions=np.where(runner.predictions < 0, -1, (runner.clean_logits + offsets).argmax(1)),
+        stable=stable,
+        adversarial_examples={},
+        proved=None,
+        attacked=is_positive,
+    )
+    failures = [diagnostic for diagnostic in diagnostics if diagnostic.is_failure]
+    return MatchedResult(dataclasses.replace(report, verdicts=verdicts), scores, failures)
