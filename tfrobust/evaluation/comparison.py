@@ -84,6 +84,7 @@ def _compute_difference(
     weights = pd.Series(1.0, changes.index)
     if strata is not None:
         weights /= weights.groupby(strata).transform("size")
+    means = np.average(np.array([model, baseline, changes], float), 1, weights).tolist()
     weights /= weights.sum()
     net_changes = (weights * changes).groupby(groups).sum().to_numpy()
     totals = np.array([net_changes.clip(min=0).sum(), -net_changes.clip(max=0).sum()])
@@ -97,9 +98,9 @@ def _compute_difference(
         metric=metric,
         class_name=class_name,
         examples=len(changes),
-        model=float((weights * model).sum()),
-        baseline=float((weights * baseline).sum()),
-        difference=round(float(net_changes.sum()), 12),
+        model=means[0],
+        baseline=means[1],
+        difference=means[2],
         interval=compute_paired_interval(gained, lost, 1 / unit, added_variance),
         p_value=p_value,
         gained=int((changes > 0).sum()),

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from scipy import special, stats
 
-_RATE_TOLERANCE, _RISK, _DRAW_COUNT = 1.5, 0.01, 400
+_RATE_TOLERANCE, _RISK, _DRAW_COUNT = 1.5, 0.02, 400
 _MIN_NORMAL_SAMPLE_SIZE = 10  # The exact limit of a smaller sample is above nearly every score.
 _METROPOLIS_STEPS, _PRIOR_DEVIATION = 200, 4.0
 # Prior probabilities that the pool has no positives, and that it has the labels' fraction of them.
