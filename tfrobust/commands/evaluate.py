@@ -161,12 +161,9 @@ def _add_recall_at_rate(report: Report, task: _Task, options: EvaluateOptions) -
     matched = _evaluate_at_rate(report, task, options)
     verdicts = matched.report.verdicts
     assert verdicts is not None
-    masks = {"recall": verdicts.clean} | (
-        {"robust recall": verdicts.robust} if report.attacks else {}
-    )
-    figures = " and ".join(
-        f"{name} is {mask[verdicts.attacked].mean():.1%}" for name, mask in masks.items()
-    )
+    figures = f"recall is {verdicts.clean[verdicts.attacked].mean():.1%}"
+    if report.attacks:
+        figures += f" and robust recall is {verdicts.robust[verdicts.attacked].mean():.1%}"
     message = (
         "The report's figures are at the model's own threshold. With the threshold that gives "
         f"--false_positive_rate={options.false_positive_rate:g} on these examples, {figures}."

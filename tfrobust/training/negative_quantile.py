@@ -11,6 +11,7 @@ import numpy as np
 from scipy import special, stats
 
 _RATE_TOLERANCE, _RISK, _DRAW_COUNT = 1.5, 0.02, 400
+_EXTRAPOLATION_RISK = 0.01  # Lower, because the scores are only approximately normal.
 _MIN_NORMAL_SAMPLE_SIZE = 10  # The exact limit of a smaller sample is above nearly every score.
 _METROPOLIS_STEPS, _PRIOR_DEVIATION = 200, 4.0
 # Prior probabilities that the pool has no positives, and that it has the labels' fraction of them.
@@ -48,7 +49,8 @@ def compute_normal_limit(scores: np.ndarray, rate: float) -> float:
     variance = 2 * np.sum(np.maximum(scores - center, 0) ** 2) / max(len(scores) - 1, 1)
     noncentrality = -special.ndtri(_RATE_TOLERANCE * rate) * np.sqrt(count)
     return float(
-        center + stats.nct.isf(_RISK, count - 1, noncentrality) * np.sqrt(variance / count)
+        center
+        + stats.nct.isf(_EXTRAPOLATION_RISK, count - 1, noncentrality) * np.sqrt(variance / count)
     )
 
 
@@ -66,7 +68,7 @@ def estimate_safe_recall(
         np.clip(win_count, 0.5, sizes.prod() - 0.5) / sizes.prod()
     )
     deviation = np.sqrt(np.sum(1 / sizes) + separation**2 / (4 * sizes.min()))
-    lower_bound = separation + special.ndtri(_RISK) * deviation
+    lower_bound = separation + special.ndtri(_EXTRAPOLATION_RISK) * deviation
     return float(special.ndtr(lower_bound + special.ndtri(_RATE_TOLERANCE * rate)))
 
 
