@@ -27,7 +27,7 @@ def load_for_evaluation(data, splits=None):
     return load_examples(
         SourceOptions(data=data),
         schema=splits and splits.schema,
-        training_digests=splits and splits.training_digests,
+        training_digests=splits and splits.training_index,
         for_evaluation=True,
     )
 
@@ -62,7 +62,7 @@ def test_a_transductive_run_evaluates_on_test_examples_outside_the_pool():
 def test_copies_are_excluded_from_the_test_set_unless_all_are_copies():
     data = (X[:300], Y[:300])
     splits = load_splits(DataOptions(data=data, test=(X[290:], Y[290:])))
-    assert (splits.test_copy_count, splits.is_test_leaked) == (10, False)
+    assert (splits.exclusion.count, splits.is_test_leaked) == (10, False)
     assert get_indices(splits.test.x) == [*range(300, 1000)]
     splits = load_splits(DataOptions(data=data, test=data))
     assert (len(splits.test), splits.is_test_leaked) == (300, True)
@@ -77,10 +77,11 @@ def test_copies_are_excluded_from_validation():
 
 def test_examples_that_a_reused_model_has_seen_are_excluded():
     teacher = load_splits(DataOptions(data=(X, Y)), seed=1)
-    splits = load_splits(DataOptions(data=(X, Y)), seed=2, seen_digests=teacher.training_digests)
+    splits = load_splits(DataOptions(data=(X, Y)), seed=2, reused_index=teacher.training_index)
     assert 0 < len(splits.test) < 200
     assert {*splits.test.index, *splits.validation.index} <= set(teacher.test.index)
-    assert set(teacher.training_digests) < set(splits.training_digests)
+    examples = load_for_evaluation((X, Y), splits)
+    assert examples.index.tolist() == sorted(set(teacher.test.index) & set(splits.test.index))
 
 
 def test_evaluation_on_the_training_source_keeps_the_held_out_examples_alone():

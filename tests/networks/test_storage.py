@@ -39,10 +39,11 @@ def test_saved_networks_load_with_keras_alone(tmp_path):
     np.testing.assert_array_equal(loaded(IMAGES[:2]), network(IMAGES[:2]))
 
 
-def test_training_digests_are_stored_exactly(tmp_path):
-    for digests in (np.uint64([0, 2**64 - 1]), np.uint64([]), None):
-        networks.save(build_mlp(), tmp_path / "m.keras", {}, digests)
-        np.testing.assert_array_equal(networks.read_training_digests(tmp_path / "m.keras"), digests)
+def test_the_training_index_is_stored_exactly(tmp_path):
+    for arrays in ({"0/digests": np.uint64([0, 2**64 - 1]), "0/scale": np.zeros(0)}, {}):
+        networks.save(build_mlp(), tmp_path / "m.keras", {}, arrays)
+        provenance = networks.storage.get_provenance(networks.load(tmp_path / "m.keras"))
+        np.testing.assert_equal(provenance.index_arrays, arrays)
 
 
 def test_code_in_a_model_file_is_not_run(tmp_path):

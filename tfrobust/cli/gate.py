@@ -34,6 +34,8 @@ def run_gated(command: Callable[..., Report], options: dict[str, Any]) -> int:
     metric, value = report.headline
     if threshold is None:
         return 0
+    if report.pool_estimate is not None:
+        value = report.pool_estimate["robust_accuracy"]
     if value is None:
         cause = "the data has no labels"
     elif value < threshold:

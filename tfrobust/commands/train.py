@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 
+import keras
 import numpy as np
 import pandas as pd
 
-from tfrobust import evaluation, networks
+from tfrobust import networks
 from tfrobust.config.flags import format_groups
 from tfrobust.config.keywords import accept_keywords
 from tfrobust.config.options import (
@@ -17,12 +18,15 @@ from tfrobust.config.options import (
     ThreatOptions,
 )
 from tfrobust.data import Examples, Splits, named, sample_examples
+from tfrobust.data.labels import LabelEncoder
 from tfrobust.evaluation import Diagnostic, Report
 from tfrobust.evaluation.checks import check_degenerate_predictions
 from tfrobust.evaluation.report import SplitMetrics, TrainingSummary, summarize_report
+from tfrobust.networks.storage import attach_provenance, read_provenance
 from tfrobust.pipeline.evaluation import (
+    Evaluator,
+    LabeledInputs,
     ReportOptions,
-    compute_report,
     validate_report_options,
     write_report,
 )
@@ -42,8 +46,8 @@ logger = logging.getLogger(__name__)
 _TEST_IMAGE_COUNT, _TEST_ROW_COUNT, _TRAINING_SAMPLE_COUNT = 1000, 10_000, 500
 _MIN_SERIOUS_STEPS = 200  # A shorter run is a smoke test, and may well end constant.
 _LEAKED_TEST_SET = (
-    "Every test example is a copy of a training example, so the figures are those of the training "
-    "data. Give --test examples that are not in --data or --unlabeled."
+    "Every test example is a copy of a training example, or in the group of one, so the figures "
+    "are those of the training data. Give --test examples that are not in --data or --unlabeled."
 )
 
 
@@ -87,6 +91,8 @@ def train(options: TrainOptions) -> Report:
             else:
                 _log_configuration(experiment, run)
                 report = _train_and_evaluate(experiment, options, record, run)
+            if isinstance(options.network, keras.Model) and run.is_chief:
+                attach_provenance(options.network, read_provenance(run / "model.keras"))
     is_degenerate = report.training is not None and report.training["learned_nothing"]
     if is_degenerate and experiment.config.steps >= _MIN_SERIOUS_STEPS:
         raise DegenerateModelError(report)
@@ -119,6 +125,13 @@ def _train_and_evaluate(
     def sample(examples: Examples, request: int | str = request) -> Examples:
         return examples.select(sample_examples(examples.y, request, options.seed))
 
+    def get_inputs(examples: Examples) -> LabeledInputs:
+        return LabeledInputs(examples.x, LabelEncoder(classes).decode(examples.y), examples.groups)
+
+    def measure_split(examples: Examples, attacks: AttackList = "") -> SplitMetrics:
+        return summarize_report(evaluator.measure_examples(get_inputs(examples), attacks))
+
+    evaluator = Evaluator(experiment.network, classes, experiment.threat, options, run)
     test, side_metrics = sample(splits.test), {}
     if experiment.config.compare:
         unset = ("teacher", "teacher_steps", "labeled_batch", "unlabeled_batch")
@@ -127,7 +140,7 @@ def _train_and_evaluate(
             **changes | {"method": "pgd", "encoder": "auto", "custom_options": {}}
         )
         train_network(baseline, run, "baseline")
-        side_metrics["baseline"] = _measure_split(experiment, test, options.attacks, run)
+        side_metrics["baseline"] = measure_split(test, options.attacks)
     result = train_network(experiment, run)
     if run.is_chief:
         threat = get_option_values(experiment.threat.options, ThreatOptions)
@@ -135,27 +148,24 @@ def _train_and_evaluate(
             experiment.network,
             splits.schema,
             threat,
-            splits.training_digests,
+            splits.training_index,
             threshold=result.threshold,
         )
         save_model(run / "model.keras", model)
         write_csv(run / "split.csv", _build_split_table(splits))
 
-    data = test.x, np.array(classes, object)[test.y]
-    report = compute_report(experiment.network, data, classes, experiment.threat, options, run)
+    report = evaluator.compute_report(get_inputs(test))
     assert report.verdicts is not None
     training_sample = sample(splits.train_sample, min(len(test), _TRAINING_SAMPLE_COUNT))
-    attacks = "quick" if options.attacks == "standard" else options.attacks
-    side_metrics["train"] = _measure_split(experiment, training_sample, attacks, run)
+    side_metrics["train"] = measure_split(training_sample)
     if len(splits.pooled_test):
-        pooled = sample(splits.pooled_test)
-        side_metrics["transductive"] = _measure_split(experiment, pooled, options.attacks, run)
+        side_metrics["transductive"] = measure_split(sample(splits.pooled_test), options.attacks)
     summary = TrainingSummary(
         method=experiment.config.method.name,
         labels=len(splits.labeled) + len(splits.validation),
         validation_labels=len(splits.validation),
         unlabeled=len(splits.pool),
-        repeated_test_examples=splits.test_copy_count,
+        repeated_test_examples=splits.exclusion.count,
         stages=result.stages,
         learned_nothing=bool(
             check_degenerate_predictions(report.verdicts.predictions, test.y, classes)
@@ -172,34 +182,12 @@ def _train_and_evaluate(
         report.with_diagnostics(*diagnostics),
         training=summary,
         split=splits.test_split_name,
-        excluded_examples=0 if splits.is_test_leaked else splits.test_copy_count,
+        excluded_examples=0 if splits.is_test_leaked else splits.exclusion.count,
     )
+    report = evaluator.add_exclusion(report, splits.exclusion)
+    report = evaluator.add_pool_estimate(report, get_inputs(splits.unlabeled_test))
     write_report(report, test, splits.schema.table, record, options, run)
     return report
-
-
-def _measure_split(
-    experiment: Experiment, examples: Examples, attacks: AttackList, run: RunDirectory
-) -> SplitMetrics:
-    """Returns figures to compare the test figures with: the attacks without curves or checks."""
-    classes = experiment.splits.schema.classes
-    report = evaluation.evaluate(
-        experiment.network,
-        (examples.x, np.array(classes, object)[examples.y]),
-        experiment.threat.ball,
-        attacks,
-        classes=classes,
-        radii=(),
-        gammas=(),
-        seed=experiment.options.seed,
-        self_check=False,
-        progress=run.is_chief,
-        journal=run / "journal",
-        jit_compile=experiment.options.get_jit_compile(),
-        attacked_class=experiment.threat.attacked_class,
-        edit_threat=False,
-    )
-    return summarize_report(report)
 
 
 def _build_split_table(splits: Splits) -> pd.DataFrame:

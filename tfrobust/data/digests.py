@@ -5,15 +5,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tfrobust.data.csv_files import normalize_name
 from tfrobust.data.indexed_array import IndexedArray
-from tfrobust.data.tables import TableEncoder
 
 
 def hash_rows(rows: Iterable[np.ndarray]) -> np.ndarray:
     """Returns a uint64 digest of each C-contiguous array's bytes."""
     digests = (hashlib.blake2b(row.data, digest_size=8).digest() for row in rows)
     return np.frombuffer(b"".join(digests), "<u8")
+
+
+def hash_texts(texts: Iterable[str]) -> np.ndarray:
+    return hash_rows(np.frombuffer(text.encode(), np.uint8) for text in texts)
 
 
 def compute_image_digests(images: IndexedArray, pixel_range: tuple[float, float]) -> np.ndarray:
@@ -31,10 +33,8 @@ def compute_image_digests(images: IndexedArray, pixel_range: tuple[float, float]
     return hash_rows(image for batch in images.iter_chunks() for image in canonicalize(batch))
 
 
-def compute_row_digests(values: IndexedArray, table: TableEncoder) -> np.ndarray:
-    """Hashes rows from `TableEncoder.parse_frame`, by column name and without id-like columns."""
-    indices = [index for index, column in enumerate(table.columns) if not column.is_id_like]
-    indices.sort(key=lambda index: normalize_name(table.columns[index].name))
+def compute_row_digests(values: IndexedArray, indices: list[int]) -> np.ndarray:
+    """Hashes the columns at `indices` of rows from `TableEncoder.parse_frame`."""
     # NaN and zero each have several bit patterns.
     batches = (np.nan_to_num(x.take(indices, 1), nan=3e38) + 0.0 for x in values.iter_chunks())
     return hash_rows(row for batch in batches for row in batch)

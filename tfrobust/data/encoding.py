@@ -1,15 +1,17 @@
 """The one conversion from raw splits to model inputs."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
 
 import numpy as np
 
-from tfrobust.data import arrays, digests, directories
+from tfrobust.data import arrays, directories
 from tfrobust.data.indexed_array import CHUNK_VALUE_COUNT, IndexedArray, as_indexed_array
 from tfrobust.data.raw_split import ImageShape, RawSplit, ReadContext
-from tfrobust.data.tables import TableEncoder
+from tfrobust.data.records import Records, compute_identifiers
+from tfrobust.data.tables import Column, TableEncoder
 
 
 class _ExpandedRows:
@@ -34,27 +36,56 @@ def _encode_rows(values: np.ndarray, table: TableEncoder) -> IndexedArray:
     return IndexedArray.from_batches(rows.iter_chunks()) if is_small else rows
 
 
+def get_pixel_range(pixel_bounds: tuple[float, float]) -> tuple[float, float]:
+    """Returns the values of black and white: `pixel_bounds` if they are finite, else 0 and 1."""
+    return pixel_bounds if 0 < pixel_bounds[1] - pixel_bounds[0] < np.inf else (0.0, 1.0)
+
+
 def encode_splits(
     splits: Sequence[RawSplit],
     table: TableEncoder | None,
     pixel_bounds: tuple[float, float],
     warnings: list[str],
-) -> tuple[IndexedArray, np.ndarray]:
-    """Returns the concatenated inputs of `splits`, in one dtype and scale, and their digests.
+) -> tuple[IndexedArray, Records]:
+    """Returns the concatenated inputs of `splits`, in one dtype and scale, and their records.
 
     uint8 images span `pixel_bounds`. They stay uint8, to save memory, unless others are floats.
     """
-    if table is not None:
-        parts = [table.parse_frame(split.x, split.name, warnings) for split in splits]
-        inputs = [_encode_rows(values, table) for values in parts]
-        hashes = [digests.compute_row_digests(IndexedArray([values]), table) for values in parts]
-    else:
-        low, high = pixel_bounds if 0 < pixel_bounds[1] - pixel_bounds[0] < np.inf else (0.0, 1.0)
+    pixel_range = get_pixel_range(pixel_bounds)
+    if table is None:
         inputs = [as_indexed_array(split.x) for split in splits]
-        hashes = [digests.compute_image_digests(images, (low, high)) for images in inputs]
         if len({images.dtype for images in inputs}) > 1:
-            inputs = [images.to_float_pixels(low, high) for images in inputs]
-    return functools.reduce(operator.add, inputs), np.concatenate(hashes)
+            inputs = [images.to_float_pixels(*pixel_range) for images in inputs]
+        x = functools.reduce(operator.add, inputs)
+        return x, Records.create(x, None, pixel_range)
+    parts = [table.parse_frame(split.x, split.name, warnings) for split in splits]
+    x = functools.reduce(operator.add, (_encode_rows(values, table) for values in parts))
+    identifiers = np.concatenate([compute_identifiers(split.x, table) for split in splits])
+    records = Records.create(IndexedArray(parts), table, pixel_range)
+    return x, dataclasses.replace(records, identifiers=identifiers)
+
+
+def decode_records(
+    x: IndexedArray, table: TableEncoder | None, pixel_bounds: tuple[float, float]
+) -> Records:
+    """Returns the records of model inputs `x`, which have lost their identifiers."""
+
+    def decode_column(features: np.ndarray, column: Column) -> np.ndarray:
+        if column.categories is None:
+            return np.where(features[:, 1:].any(1), np.nan, features[:, 0])
+        return np.where(features.any(1), features.argmax(1), np.nan)
+
+    def decode_rows(rows: np.ndarray, table: TableEncoder) -> np.ndarray:
+        columns = [
+            decode_column(rows[:, i : i + len(c.features)], c) for i, c in table.iter_columns()
+        ]
+        return np.stack(columns, 1).astype(np.float32)
+
+    if table is not None:
+        x = IndexedArray.from_batches(decode_rows(rows, table) for rows in x.iter_chunks())
+    elif x.dtype != np.uint8:
+        x = IndexedArray.from_batches(images.astype(np.float32) for images in x.iter_chunks())
+    return Records.create(x, table, get_pixel_range(pixel_bounds))
 
 
 def read_images_at(

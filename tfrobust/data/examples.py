@@ -7,15 +7,22 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from tfrobust.data import encoding, missing_labels, sources
+from tfrobust.data import encoding, groups, missing_labels, sources
+from tfrobust.data.copies import Exclusion, TrainingIndex
+from tfrobust.data.csv_files import normalize_name
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.labels import list_classes, split_stratified
 from tfrobust.data.options import SourceOptions
 from tfrobust.data.raw_split import RawSplit
+from tfrobust.data.records import Records
 from tfrobust.data.schema import Schema
 from tfrobust.data.split_names import TEST, TRAIN, UNLABELED, UNSPLIT, VALIDATION
 from tfrobust.data.tables import TableEncoder
 from tfrobust.utils.errors import InputError
+
+_SAME_GROUPS = (
+    " A training example's group counts too. If these subjects are new, give them other ids."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +33,7 @@ class LoadedExamples:
         labels: Class names, with "" for an unlabeled example.
         index: Each example's index in its split.
         names: Each example's file name, or its row number from 1.
+        groups: Each example's value in the group column, or "".
         paths: Each image's file, if it has one.
         frame: A table's rows before encoding, without the label column.
         pixel_max: The value of white in integer images of more than 8 bits.
@@ -33,12 +41,14 @@ class LoadedExamples:
         split_name: The split's name in its source, or "all" if the source has no splits.
         is_training_split: Whether the source has only a split that is named as training data.
         excluded_count: The number of examples that were removed as training examples.
+        exclusion: Those that `load_examples` removed.
     """
 
     x: IndexedArray
     labels: np.ndarray
     index: np.ndarray
     names: np.ndarray
+    groups: np.ndarray
     paths: np.ndarray | None
     frame: pd.DataFrame | None
     pixel_max: int | None
@@ -47,6 +57,7 @@ class LoadedExamples:
     split_name: str
     is_training_split: bool
     excluded_count: int
+    exclusion: Exclusion
     warnings: list[str]
 
     def __len__(self) -> int:
@@ -59,6 +70,7 @@ class LoadedExamples:
             labels=self.labels[indices],
             index=self.index[indices],
             names=self.names[indices],
+            groups=self.groups[indices],
             paths=None if self.paths is None else self.paths[indices],
             frame=None if self.frame is None else self.frame.iloc[indices],
         )
@@ -108,13 +120,31 @@ def _validate_directory_order(split: RawSplit) -> None:
         )
 
 
+def _read_groups(
+    split: RawSplit, options: SourceOptions, schema: Schema, warnings: list[str]
+) -> np.ndarray:
+    """Reads the column that `options` names, or else the one that the model was trained with."""
+    column = options.group_column or schema.group_column
+    if column is None:
+        columns = schema.table.columns if schema.table else []
+        groups.require_group_column(split, [c.name for c in columns if c.categories is not None])
+    elif column != groups.INDEPENDENT:
+        if (names := groups.read_groups(split, column, bool(options.group_column))) is not None:
+            return names
+        warnings.append(
+            f"{split.name} lacks the model's group column {column!r}, so its examples are taken "
+            "to be independent, and of new subjects."
+        )
+    return np.full(len(split), "", object)
+
+
 def load_examples(
     options: SourceOptions,
     *,
     schema: Schema | None,
     input_shape: Sequence[int | None] = (),
     pixel_bounds: tuple[float, float] = (0.0, 1.0),
-    training_digests: np.ndarray | None = None,
+    training_digests: TrainingIndex | None = None,
     for_evaluation: bool,
     for_labeling: bool = False,
 ) -> LoadedExamples:
@@ -123,7 +153,7 @@ def load_examples(
     Args:
         schema: The model's schema, as far as it is known.
         input_shape: The model's input shape without the batch axis.
-        training_digests: `Splits.training_digests` of the model.
+        training_digests: `Splits.training_index` of the model.
         for_evaluation: Whether to prefer a split with labels, and to exclude the examples in
             `training_digests` and copies of the source's own training split.
         for_labeling: Whether to read the unlabeled split, else the training split, and never
@@ -132,7 +162,10 @@ def load_examples(
     schema = schema or Schema()
     context = sources.create_context(options, schema, input_shape, pixel_bounds)
     needs_labels = for_evaluation and options.label_column is not None
-    source = sources.open_source(options.data, context, needs_labels=needs_labels)
+    merge_splits = not (for_evaluation or for_labeling)
+    source = sources.open_source(
+        options.data, context, needs_labels=needs_labels, merge_splits=merge_splits
+    )
 
     def read_splits() -> tuple[str, list[RawSplit]]:
         if for_evaluation and (
@@ -158,31 +191,41 @@ def load_examples(
     table = schema.table
     if table is not None and not split.is_table:
         raise InputError("The model was trained on a table, and --data holds images.")
-    if table is None and split.is_table and for_labeling:
-        table = TableEncoder.fit([split.x], context.warnings, options.label_column)
-    elif table is None and split.is_table:
-        table = TableEncoder.fit_numbers(split.x)
+    if table is None and split.is_table:
+        group_name = normalize_name(options.group_column or "")
+        frame = split.x.loc[:, [normalize_name(name) != group_name for name in split.x.columns]]
+        table = (
+            TableEncoder.fit([frame], context.warnings, options.label_column)
+            if for_labeling
+            else TableEncoder.fit_numbers(frame)
+        )
 
-    x, digests = encoding.encode_splits([split], table, context.pixel_bounds, context.warnings)
-    is_copy = np.zeros(len(split), bool)
-    if for_evaluation and training_digests is not None:
-        is_copy |= np.isin(digests, training_digests)
+    def encode_split(split: RawSplit, warnings: list[str]) -> tuple[IndexedArray, Records]:
+        x, records = encoding.encode_splits([split], table, context.pixel_bounds, warnings)
+        if for_evaluation:
+            names = _read_groups(split, options, schema, warnings)
+            records = dataclasses.replace(records, groups=names)
+        return x, records
+
+    x, records = encode_split(split, context.warnings)
+    index = (for_evaluation and training_digests) or TrainingIndex()
     for training_split in training_splits:
         if training_split.x.shape[1:] == split.x.shape[1:]:
-            _, own_digests = encoding.encode_splits(
-                [training_split], table, context.pixel_bounds, []
-            )
-            is_copy |= np.isin(digests, own_digests)
+            index += TrainingIndex.fit(encode_split(training_split, [])[1], training_split.labels)
+    matches = index.find_matches(records)
+    is_copy = matches.is_copy
     if is_copy.all():
         raise InputError(
             f"All {len(split):,} examples of {split.name} are training examples or copies of "
             "them. Pass held-out examples as --data."
+            + (_SAME_GROUPS if records.groups.astype(bool).any() else "")
         )
     examples = LoadedExamples(
         x=x,
         labels=split.labels,
         index=np.arange(len(split)),
         names=split.example_names,
+        groups=records.groups,
         paths=split.paths,
         frame=split.x if split.is_table else None,
         pixel_max=context.pixel_max,
@@ -191,6 +234,7 @@ def load_examples(
         split_name=source[role].name,
         is_training_split=role == TRAIN and source[role].name != UNSPLIT,
         excluded_count=int(is_copy.sum()),
+        exclusion=Exclusion.create(x, split.labels, matches),
         warnings=list(dict.fromkeys(context.warnings)),
     )
     return examples.select(np.flatnonzero(~is_copy)) if is_copy.any() else examples

@@ -16,12 +16,14 @@ class Schema:
         table: The encoder of a model of rows.
         pixel_bounds: The pixel range of a model of images.
         pixel_max: The value of white in integer images of more than 8 bits.
+        group_column: The value of `--group_column` in training.
     """
 
     classes: list[str] = dataclasses.field(default_factory=list)
     table: TableEncoder | None = None
     pixel_bounds: tuple[float, float] | None = None
     pixel_max: int | None = None
+    group_column: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -29,6 +31,7 @@ class Schema:
             "table": self.table and dataclasses.asdict(self.table),
             "bounds": self.pixel_bounds and [float(bound) for bound in self.pixel_bounds],
             "pixel_max": self.pixel_max,
+            "group_column": self.group_column,
         }
 
     @classmethod
@@ -39,4 +42,5 @@ class Schema:
             columns = [Column(**column) for column in table["columns"]]
             table = TableEncoder(columns, table["label_column"])
         classes = list(content.get("classes") or [])
-        return cls(classes, table, bounds and tuple(bounds), content.get("pixel_max"))
+        pixel_max, group_column = content.get("pixel_max"), content.get("group_column")
+        return cls(classes, table, bounds and tuple(bounds), pixel_max, group_column)

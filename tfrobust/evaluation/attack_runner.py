@@ -88,6 +88,10 @@ class AttackRunner:
     def read_inputs(self, indices: np.ndarray) -> np.ndarray:
         return self.threat.convert_inputs(self.x[indices]).numpy()
 
+    def get_clean_margins(self) -> np.ndarray:
+        """Returns the largest other logit minus that of the prediction, for each example."""
+        return self._clean_margins.max(1)
+
     def get_active_mask(self) -> np.ndarray:
         """Returns the examples that the next round attacks."""
         return self.stable_mask & ~self.skipped_mask

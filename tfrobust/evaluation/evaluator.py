@@ -8,9 +8,20 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tfrobust import __version__
-from tfrobust.evaluation import checks, curves, inputs, metrics, single_edit, suites, verification
+from tfrobust.evaluation import (
+    checks,
+    curves,
+    inputs,
+    metrics,
+    pool,
+    population,
+    single_edit,
+    suites,
+    verification,
+)
 from tfrobust.evaluation.adaptation import adapt_suite
 from tfrobust.evaluation.attack_runner import AttackRunner, Context
 from tfrobust.evaluation.classifier import GRADIENT_DRAW_COUNT, VOTE_COUNT, Model
@@ -23,6 +34,7 @@ from tfrobust.threats import L0, Ball
 from tfrobust.utils import hardware
 from tfrobust.utils.errors import InputError
 
+_MIN_REMAINDER_COUNT = 32
 _VERSIONS = {
     "tfrobust": __version__,
     "tensorflow": tf.__version__,
@@ -48,6 +60,8 @@ def evaluate(
     attacked_class: str | int | None = None,
     edit_threat: L0 | bool = True,
     column_names: Sequence[str] | None = None,
+    groups: ArrayLike | None = None,
+    exclude_training: bool = True,
 ) -> Report:
     """Measures the fraction of predictions that withstand every attack within `threat`.
 
@@ -72,12 +86,19 @@ def evaluate(
         edit_threat: For rows, the edits of the single-edit audit. True: those within the rows'
             ranges and the constraints of `threat`. False: no audit.
         column_names: For rows, the name of each feature's column. Default: a DataFrame's columns.
+        groups: Each example's subject, such as a patient. The intervals then count subjects.
+        exclude_training: Whether to treat the model's training examples and their copies as
+            unlabeled. They are known for a model from `networks.load` or `train`.
     """
     start_time = time.perf_counter()
     if not isinstance(threat, Ball):
         raise InputError("threat must be Linf, L2 or L0. For the Wasserstein attack, pass gammas.")
     curves.validate_curve_options(threat, radii, gammas)
     classifier, x, labels, names = inputs.prepare_inputs(model, data, threat, classes, jit_compile)
+    group_names, given_labels = inputs.read_groups(groups, len(x)), labels
+    is_copy = population.find_training_copies(model if exclude_training else None, x, group_names)
+    is_excluded = is_copy & ((labels >= 0) & ~is_copy).any()
+    labels = np.where(is_excluded, -1, labels).astype(np.int32)
     suite = adapt_suite(suites.plan_suite(attacks, x.shape[1:], len(names)), threat, classifier)
     column_names = column_names or inputs.get_column_names(model, data)
     audit_plan = single_edit.plan_audit(threat, x, edit_threat, column_names)
@@ -88,7 +109,13 @@ def evaluate(
     failures = failures or checks.check_degenerate_predictions(runner.predictions, labels, names)
     diagnostics = [Diagnostic(message, is_failure=True) for message in failures]
     diagnostics += checks.check_decision_rule(runner)
-    diagnostics += checks.check_labels(labels, names, is_inferred=classes is None)
+    diagnostics += checks.check_labels(given_labels, names, is_inferred=classes is None)
+    if is_copy.any() and not is_excluded.any():
+        message = (
+            f"{is_copy.sum():,} of the {len(x):,} examples are training examples of the model or "
+            "copies of them, and no other has a label. Evaluate it on held-out examples."
+        )
+        diagnostics.append(Diagnostic(message, is_copy.mean() > population.MIN_EXCLUDED_FRACTION))
     if not self_check:
         diagnostics.append(Diagnostic("The checks were disabled by self_check=False.", True))
     # No further attack could make a degenerate model's accuracy meaningful.
@@ -125,6 +152,7 @@ def evaluate(
         runner.read_inputs,
         runner.adversarial_examples,
         verified,
+        margins=runner.get_clean_margins(),
     )
     scored = dataclasses.replace(verdicts, stable=curves.get_scored_stable_mask(runner, suite))
     fields = metrics.compute_metrics(scored, runner.results, names)
@@ -132,7 +160,7 @@ def evaluate(
         verdicts = detector.expand_verdicts(verdicts)
         fields = detector.compute_metrics(verdicts, fields, names)
     intervals = fields["intervals"] | audit_fields.get("intervals", {})
-    return Report(
+    report = Report(
         **fields | audit_fields | {"intervals": intervals},
         detection_curve=detection_curve,
         diagnostics=tuple(diagnostics),
@@ -148,6 +176,23 @@ def evaluate(
         unsupported_layer=unsupported_layer,
         verdicts=verdicts,
     )
+    if is_excluded.any():
+        report = population.describe_exclusion(report, given_labels, is_excluded)
+    if group_names.astype(bool).any():
+        report = population.count_groups(report, group_names)
+    unlabeled_indices = np.flatnonzero((given_labels < 0) & ~is_copy)
+    if not pool.is_pool_applicable(report, len(unlabeled_indices)):
+        return report
+    assert report.verdicts is not None
+    test = pool.Sample(report.verdicts, np.flatnonzero(labels >= 0))
+    return pool.add_pool_estimate(report, test, pool.Sample(report.verdicts, unlabeled_indices))
+
+
+def is_nearly_verified(runner: AttackRunner, verified_mask: np.ndarray) -> bool:
+    """Whether so few examples are neither verified nor broken that all can have full budgets."""
+    verified_count = verified_mask.sum()
+    max_count = min(verified_count / 2, max(_MIN_REMAINDER_COUNT, verified_count / 10))
+    return bool(0 < runner.get_active_mask().sum() <= max_count)
 
 
 def run_attacks(
@@ -177,6 +222,9 @@ def run_attacks(
         messages.append("The model has step functions that mask its gradient, so BPDA was added.")
         runner.run_rounds(suites.plan_gradient_rounds(uses_bpda))
     runner.run_rounds(suite.rounds)
+    if suite.name == "quick" and is_nearly_verified(runner, verified_mask):
+        shape, class_count = runner.x.shape[1:], runner.clean_logits.shape[1]
+        runner.run_rounds(suites.plan_remainder_rounds(shape, class_count))
     if suite.name == "standard" and runner.context.classifier.supports_bfloat16:
         runner.run_rounds([suites.FLOAT32_ROUND])
     return [Diagnostic(message) for message in messages]

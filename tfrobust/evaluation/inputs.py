@@ -9,6 +9,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tfrobust.data import arrays
+from tfrobust.data.groups import to_group_names
 from tfrobust.data.indexed_array import IndexedArray, as_indexed_array
 from tfrobust.data.labels import LabelEncoder
 from tfrobust.evaluation import estimator
@@ -48,6 +49,18 @@ def _read_data(data: EvaluationData) -> tuple[IndexedArray, ArrayLike]:
             f"shape {x.shape} and the dtype {x.dtype}."
         )
     return x, np.full(len(x), None) if y is None else y
+
+
+def read_groups(groups: ArrayLike | None, example_count: int) -> np.ndarray:
+    """Returns the name of each example's group, or "" where it has none."""
+    if groups is None:
+        return np.full(example_count, "", object)
+    if np.shape(groups) != (example_count,):
+        raise InputError(
+            f"groups must have one value for each of the {example_count:,} examples; got the shape "
+            f"{np.shape(groups)}."
+        )
+    return to_group_names(pd.Series(np.asarray(groups)))
 
 
 def get_column_names(model: Model | Estimator, data: EvaluationData) -> list[str] | None:

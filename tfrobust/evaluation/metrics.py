@@ -83,7 +83,8 @@ def _compute_class_metrics(
         return np.bincount(indices[indices >= 0], minlength=len(classes)).tolist()
 
     labels = verdicts.labels
-    subsets = (labels, verdicts.predictions, labels[verdicts.clean], labels[verdicts.robust])
+    masks = verdicts.clean, verdicts.robust, verdicts.verified
+    subsets = labels, verdicts.predictions, *(labels[mask] for mask in masks)
     return [
         ClassMetrics(
             name=name,
@@ -91,8 +92,9 @@ def _compute_class_metrics(
             predicted=predicted,
             clean_accuracy=clean / count if count else None,
             robust_accuracy=robust / count if count and was_attacked else None,
+            verified_accuracy=verified / count if count and verdicts.proved is not None else None,
         )
-        for name, count, predicted, clean, robust in zip(
+        for name, count, predicted, clean, robust, verified in zip(
             classes, *map(count_by_class, subsets), strict=True
         )
     ]

@@ -39,6 +39,15 @@ class ClassMetrics(TypedDict):
     predicted: int
     clean_accuracy: float | None
     robust_accuracy: float | None
+    verified_accuracy: NotRequired[float | None]
+
+
+class PoolEstimate(TypedDict):
+    """Robust accuracy as stability, with the unlabeled examples, times accuracy where stable."""
+
+    robust_accuracy: float
+    interval: list[float]
+    unlabeled_examples: int
 
 
 class Decomposition(TypedDict):
@@ -143,6 +152,8 @@ class Verdicts:
         adversarial_examples: An input that changes the prediction, by example index.
         proved: Whether bounds prove the prediction stable; None if no bound applies.
         attacked: Whether the adversary controls the example; None if it controls all.
+        margins: The largest other logit minus the predicted class's, on the clean input.
+        groups: A non-negative integer that the examples of one group share; None without groups.
     """
 
     predictions: np.ndarray
@@ -152,6 +163,12 @@ class Verdicts:
     adversarial_examples: dict[int, AdversarialExample] = dataclasses.field(repr=False)
     proved: np.ndarray | None = None
     attacked: np.ndarray | None = None
+    margins: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    def get_groups(self) -> np.ndarray:
+        """Returns `groups`, or a group for each example."""
+        return np.arange(len(self.labels)) if self.groups is None else self.groups
 
     @property
     def clean(self) -> np.ndarray:
@@ -208,6 +225,10 @@ class Report:
     seconds: float
     versions: dict[str, str] = dataclasses.field(repr=False)
     verified_accuracy: float | None = None  # a lower bound on the true robust accuracy
+    balanced_clean_accuracy: float | None = dataclasses.field(default=None, repr=False)
+    balanced_verified_accuracy: float | None = dataclasses.field(default=None, repr=False)
+    pool_estimate: PoolEstimate | None = None
+    group_count: int | None = None  # of the scored examples, where the intervals count groups
     unsupported_layer: str | None = None  # the reason why `verified_accuracy` is None
     single_edit_accuracy: float | None = None  # under `attacked_class`, on that class's rows
     balanced_single_edit_accuracy: float | None = dataclasses.field(default=None, repr=False)
@@ -251,6 +272,11 @@ class Report:
             return "balanced_robust_accuracy", self.balanced_robust_accuracy
         return "robust_accuracy", self.robust_accuracy
 
+    @property
+    def is_balanced(self) -> bool:
+        """Whether the headline, and so each figure beside it, is a mean over the classes."""
+        return self.headline[0].startswith("balanced_")
+
     def with_diagnostics(self, *diagnostics: Diagnostic) -> "Report":
         """Returns a copy with `diagnostics` appended, without duplicates."""
         combined = tuple(dict.fromkeys(self.diagnostics + diagnostics))
@@ -288,13 +314,15 @@ def add_balanced_metrics(fields: dict[str, Any]) -> dict[str, Any]:
     counts = np.array([metrics["examples"] for metrics in present])
     fields = fields | {
         "majority_class_rate": float(counts.max() / counts.sum()) if present else None,
-        "balanced_robust_accuracy": None,
+        "intervals": dict(fields["intervals"]),
     }
-    if fields["robust_accuracy"] is not None:
-        accuracies = np.array([metrics["robust_accuracy"] for metrics in present])
-        interval = compute_interval(np.rint(accuracies * counts), counts)
-        fields["balanced_robust_accuracy"] = float(accuracies.mean())
-        fields["intervals"] = fields["intervals"] | {"balanced_robust_accuracy": interval}
+    for name in ("clean_accuracy", "robust_accuracy", "verified_accuracy"):
+        fields[f"balanced_{name}"] = None
+        if fields.get(name) is not None:
+            accuracies = np.array([metrics[name] for metrics in present])
+            interval = compute_interval(np.rint(accuracies * counts), counts)
+            fields[f"balanced_{name}"] = float(accuracies.mean())
+            fields["intervals"][f"balanced_{name}"] = interval
     return fields
 
 

@@ -156,6 +156,14 @@ def _plan_standard_rounds(shape: Shape, class_count: int) -> dict[str, Round]:
     }
 
 
+def plan_remainder_rounds(shape: Shape, class_count: int) -> list[Round]:
+    """Returns the standard rounds, in float32, for the few examples that `quick` left undecided."""
+    return [
+        dataclasses.replace(round_, name=f"{name} (undecided)", allows_bfloat16=False)
+        for name, round_ in _plan_standard_rounds(shape, class_count).items()
+    ]
+
+
 def _parse_round(name: str, shape: Shape, class_count: int) -> Round:
     """Parses NAME[-STEPS][xRESTARTS]."""
     rounds = _plan_standard_rounds(shape, class_count) | {r.name: r for r in NAMED_ROUNDS}

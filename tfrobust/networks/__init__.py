@@ -6,7 +6,7 @@ from tfrobust.networks.imputation import add_imputation, strip_imputation
 from tfrobust.networks.outputs import OutputFormat, convert_to_logits, preserve_output_activations
 from tfrobust.networks.preprocessing import PREPROCESSING, get_unwhitening_matrix
 from tfrobust.networks.snapshot import preserve_weights
-from tfrobust.networks.storage import load, read_metadata, read_training_digests, save
+from tfrobust.networks.storage import load, read_metadata, save
 
 __all__ = [
     "NAMES",
@@ -21,7 +21,6 @@ __all__ = [
     "preserve_output_activations",
     "preserve_weights",
     "read_metadata",
-    "read_training_digests",
     "save",
     "strip_imputation",
 ]

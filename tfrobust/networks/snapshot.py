@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfrobust.networks.outputs import call_model
+from tfrobust.networks.storage import attach_provenance, get_provenance
 
 
 class Snapshot:
@@ -23,9 +24,10 @@ class Snapshot:
 
 @contextlib.contextmanager
 def preserve_weights(model: keras.Model) -> Iterator[None]:
-    """Restores `model`'s weights on exit."""
-    weights = model.get_weights()
+    """Restores `model`'s weights on exit, and with them its provenance."""
+    weights, provenance = model.get_weights(), get_provenance(model)
     try:
         yield
     finally:
         model.set_weights(weights)
+        attach_provenance(model, provenance)

@@ -1,8 +1,11 @@
 """`.keras` files, with extra archive members that Keras ignores, and legacy `.h5` files."""
 
+import dataclasses
+import io
 import json
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +20,43 @@ from tfrobust.utils.fields import PathLike
 
 FORMAT_VERSION = 1
 HDF5_SUFFIXES = (".h5", ".hdf5")
-_METADATA_MEMBER, _DIGESTS_MEMBER = "tfrobust.json", "tfrobust_training_digests.bin"
-_DIGEST_DTYPE = "<u8"
+_METADATA_MEMBER, _INDEX_MEMBER = "tfrobust.json", "tfrobust_training_index.npz"
+_DIGESTS_MEMBER = "tfrobust_training_digests.bin"  # Release 0.2.0's form of the index.
+_PROVENANCE_ATTRIBUTE = "_tfrobust_provenance"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Provenance:
+    """What a file says about a model's training: JSON `metadata`, and the training index."""
+
+    metadata: dict[str, Any]
+    index_arrays: Mapping[str, np.ndarray]
+
+
+def attach_provenance(model: keras.Model, provenance: Provenance | None) -> None:
+    """Lets `evaluate` recognize the training examples of `model`. Keras does not save it."""
+    setattr(model, _PROVENANCE_ATTRIBUTE, provenance)
+
+
+def get_provenance(model: object) -> Provenance | None:
+    return getattr(model, _PROVENANCE_ATTRIBUTE, None)
 
 
 def save(
     network: keras.Model,
     path: PathLike,
     metadata: dict[str, Any],
-    training_digests: np.ndarray | None = None,
+    index_arrays: Mapping[str, np.ndarray] | None = None,
 ) -> None:
-    """Writes a `.keras` file atomically, with JSON `metadata` and the training inputs' digests."""
+    """Writes a `.keras` file atomically, with JSON `metadata` and a training index."""
     with files.write_atomically(Path(path)) as partial_path:
         network.save(partial_path)
         with zipfile.ZipFile(partial_path, "a") as archive:
             text = json.dumps({"format_version": FORMAT_VERSION, **metadata})
             archive.writestr(_METADATA_MEMBER, text)
-            if training_digests is not None:
-                archive.writestr(_DIGESTS_MEMBER, training_digests.astype(_DIGEST_DTYPE).tobytes())
+            if index_arrays:
+                with archive.open(_INDEX_MEMBER, "w", force_zip64=True) as member:
+                    np.savez(member, allow_pickle=False, **index_arrays)
 
 
 def _read_member(path: PathLike, name: str) -> bytes | None:
@@ -82,7 +104,13 @@ def _read_config(path: Path) -> object:
 
 def load(path: PathLike, trust_model_code: bool = False) -> keras.Model:
     """Loads a `.keras` or `.h5` file. No code that it holds or names runs, unless it is trusted."""
-    path = Path(path)
+    model = _load_keras_file(Path(path), trust_model_code)
+    if Path(path).suffix == ".keras":
+        attach_provenance(model, read_provenance(path))
+    return model
+
+
+def _load_keras_file(path: Path, trust_model_code: bool) -> keras.Model:
     try:
         config = _read_config(path)
         if not trust_model_code:
@@ -112,6 +140,10 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
     return {} if content is None else files.parse_versioned_json(content, FORMAT_VERSION, path)
 
 
-def read_training_digests(path: PathLike) -> np.ndarray | None:
-    content = _read_member(path, _DIGESTS_MEMBER)
-    return None if content is None else np.frombuffer(content, _DIGEST_DTYPE).astype(np.uint64)
+def read_provenance(path: PathLike) -> Provenance:
+    arrays = {}
+    if (content := _read_member(path, _INDEX_MEMBER)) is not None:
+        arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
+    elif (content := _read_member(path, _DIGESTS_MEMBER)) is not None:
+        arrays = {"0/digests": np.frombuffer(content, "<u8")}
+    return Provenance(read_metadata(path), arrays)

@@ -3,19 +3,21 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
 import pandas as pd
 
 from tfrobust import evaluation
-from tfrobust.config.options import EvaluationOptions, RunOptions
+from tfrobust.config.options import AttackList, EvaluationOptions, RunOptions
 from tfrobust.config.threat import ThreatConfig
 from tfrobust.data import sample_examples
+from tfrobust.data.copies import Exclusion
 from tfrobust.data.indexed_array import IndexedArray
+from tfrobust.data.labels import LabelEncoder
 from tfrobust.data.tables import TableEncoder
-from tfrobust.evaluation import Report
+from tfrobust.evaluation import Diagnostic, Report, pool, population
 from tfrobust.reporting.adversarial_rows import build_changes_table
 from tfrobust.reporting.examples import build_examples_table
 from tfrobust.reporting.page import render_page
@@ -27,6 +29,8 @@ from tfrobust.utils import files
 from tfrobust.utils.fields import parse_numbers
 
 logger = logging.getLogger(__name__)
+
+_COPY_SAMPLE_SIZE = 200
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,46 +48,101 @@ def validate_report_options(options: ReportOptions, threat: ThreatConfig) -> Non
     sample_examples(np.zeros(0, int), options.examples, options.seed)
 
 
-def compute_report(
-    network: keras.Model,
-    data: tuple[IndexedArray, np.ndarray],
-    classes: Sequence[str],
-    threat: ThreatConfig,
-    options: ReportOptions,
-    run: RunDirectory,
-) -> Report:
-    radii, gammas = _parse_curve_options(options)
-    columns = threat.table.columns if threat.table else []
-    report = evaluation.evaluate(
-        network,
-        data,
-        threat.ball,
-        options.attacks,
-        classes=classes,
-        radii=radii,
-        gammas=gammas,
-        seed=options.seed,
-        progress=run.is_chief,
-        journal=run / "journal",
-        jit_compile=options.get_jit_compile(),
-        attacked_class=threat.attacked_class,
-        edit_threat=threat.edit_threat or True,
-        column_names=[column.name for column in columns for _ in column.features],
-    ).with_threat_description(threat.description)
-    if options.certify_sigma is None:
-        return report
-    certificate = evaluation.certify(
-        network,
-        data,
-        options.certify_sigma,
-        samples=options.certify_samples,
-        threat=threat.ball,
-        classes=classes,
-        seed=options.seed,
-        progress=run.is_chief,
-        journal=run / "journal",
-    )
-    return dataclasses.replace(report, certified=certificate.to_dict())
+class LabeledInputs(NamedTuple):
+    x: IndexedArray
+    labels: np.ndarray  # class names
+    groups: np.ndarray | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluator:
+    """Evaluates one network under one threat, for a run. Its examples are held out already."""
+
+    network: keras.Model
+    classes: Sequence[str]
+    threat: ThreatConfig
+    options: ReportOptions
+    run: RunDirectory
+
+    def _evaluate(self, examples: LabeledInputs, **keywords: Any) -> Report:
+        return evaluation.evaluate(
+            self.network,
+            (examples.x, examples.labels),
+            self.threat.ball,
+            classes=self.classes,
+            seed=self.options.seed,
+            progress=self.run.is_chief,
+            journal=self.run / "journal",
+            jit_compile=self.options.get_jit_compile(),
+            attacked_class=self.threat.attacked_class,
+            groups=examples.groups,
+            exclude_training=False,
+            **keywords,
+        )
+
+    def measure_examples(self, examples: LabeledInputs, attacks: AttackList = "") -> Report:
+        """Runs the attacks without curves or checks; by default `quick` in place of `standard`."""
+        attacks = attacks or (
+            "quick" if self.options.attacks == "standard" else self.options.attacks
+        )
+        return self._evaluate(
+            examples, attacks=attacks, radii=(), gammas=(), self_check=False, edit_threat=False
+        )
+
+    def add_exclusion(self, report: Report, exclusion: Exclusion) -> Report:
+        """States how the exclusion of copies changed the figure, and what was kept."""
+        assert report.verdicts is not None
+        fraction = exclusion.count / (exclusion.count + exclusion.kept_count)
+        diagnostics = []
+        if population.MIN_EXCLUDED_FRACTION <= fraction < 1:
+            indices = sample_examples(exclusion.labels, _COPY_SAMPLE_SIZE, self.options.seed)
+            sample = LabeledInputs(exclusion.x.select(indices), exclusion.labels[indices])
+            outcomes = population.get_outcomes(report, report.verdicts.labels)
+            labels = LabelEncoder(list(self.classes)).encode(sample.labels)
+            copy_outcomes = population.get_outcomes(self.measure_examples(sample), labels)
+            diagnostics += population.check_exclusion(outcomes, copy_outcomes, fraction)
+        if exclusion.coincidence_count > population.MIN_EXCLUDED_FRACTION * exclusion.kept_count:
+            message = (
+                f"{exclusion.coincidence_count:,} of {exclusion.kept_count:,} examples equal a "
+                "training example. They were kept, since such values recur in the population."
+            )
+            diagnostics.append(Diagnostic(message))
+        return report.with_diagnostics(*diagnostics)
+
+    def add_pool_estimate(self, report: Report, unlabeled: LabeledInputs) -> Report:
+        """Attacks the held-out `unlabeled` examples, if they can narrow the interval."""
+        if not pool.is_pool_applicable(report, len(unlabeled.labels)):
+            return report
+        reports = report, self.measure_examples(unlabeled, self.options.attacks)
+        samples = [pool.Sample(r.verdicts, np.arange(r.examples)) for r in reports if r.verdicts]
+        return pool.add_pool_estimate(report, *samples)
+
+    def compute_report(self, examples: LabeledInputs) -> Report:
+        options, threat = self.options, self.threat
+        radii, gammas = _parse_curve_options(options)
+        columns = threat.table.columns if threat.table else []
+        report = self._evaluate(
+            examples,
+            attacks=options.attacks,
+            radii=radii,
+            gammas=gammas,
+            edit_threat=threat.edit_threat or True,
+            column_names=[column.name for column in columns for _ in column.features],
+        ).with_threat_description(threat.description)
+        if options.certify_sigma is None:
+            return report
+        certificate = evaluation.certify(
+            self.network,
+            (examples.x, examples.labels),
+            options.certify_sigma,
+            samples=options.certify_samples,
+            threat=threat.ball,
+            classes=self.classes,
+            seed=options.seed,
+            progress=self.run.is_chief,
+            journal=self.run / "journal",
+        )
+        return dataclasses.replace(report, certified=certificate.to_dict())
 
 
 class NamedExamples(Protocol):

@@ -24,11 +24,12 @@ from tfrobust.config.threat import (
 )
 from tfrobust.config.training import TrainingConfig, has_encoder, resolve_training
 from tfrobust.data import DataOptions, Splits, load_splits
+from tfrobust.data.copies import TrainingIndex
 from tfrobust.evaluation.inputs import validate_inputs
 from tfrobust.networks.certified import build_certified_network
 from tfrobust.networks.outputs import call_model
 from tfrobust.pipeline import devices
-from tfrobust.runs.model_file import StoredModel, load_model
+from tfrobust.runs.model_file import StoredModel, describe_network, load_model
 from tfrobust.runs.record import RunRecord
 from tfrobust.runs.teacher_file import StoredLogits, load_teacher
 from tfrobust.threats import Ball
@@ -115,7 +116,7 @@ def _adopt_stored_defaults(options: ExperimentOptions) -> ExperimentOptions:
 
 def _load_network(value: object) -> StoredModel | None:
     if isinstance(value, keras.Model):
-        return StoredModel(value)
+        return describe_network(value)
     return load_model(str(value)) if is_model_path(value) else None
 
 
@@ -201,14 +202,14 @@ def prepare_experiment(
             "For several devices, pass network and teacher as .keras files, or strategy='single'."
         )
 
-    seen = [model.training_digests for model in user_models if model.training_digests is not None]
+    indexes = filter(None, (model.training_digests for model in user_models))
     splits = load_splits(
         options,
         seed=options.seed,
         input_shape=user_models[0].input_shape if user_models else (),
         pixel_bounds=parse_pixel_bounds(options),
         validation_fraction=validation_fraction,
-        seen_digests=np.concatenate(seen) if seen else None,
+        reused_index=sum(indexes, TrainingIndex()),
     )
     for warning in splits.warnings:
         logger.warning(warning)

@@ -20,7 +20,7 @@ def build_examples_table(report: Report, input_names: ArrayLike) -> pd.DataFrame
     encoder = LabelEncoder([metrics["name"] for metrics in report.classes])
     robust = pd.Series(verdicts.stable & ~verdicts.misclassified, dtype="Int8")
     is_attacked = np.ones(len(robust), bool) if verdicts.attacked is None else verdicts.attacked
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {
             "input": np.asarray(input_names),
             "label": encoder.decode(verdicts.labels),
@@ -29,3 +29,4 @@ def build_examples_table(report: Report, input_names: ArrayLike) -> pd.DataFrame
             "verified": verdicts.verified.astype(np.int8),
         }
     )
+    return table if verdicts.groups is None else table.assign(group=verdicts.groups + 1)

@@ -6,6 +6,7 @@ from tfrobust.evaluation.report import Report, SplitMetrics, summarize_report
 from tfrobust.evaluation.suites import COMPLETE_SUITES
 from tfrobust.reporting import audit
 from tfrobust.reporting.comparison import format_comparison
+from tfrobust.utils.errors import format_names
 
 
 def format_percent(fraction: float | None) -> str:
@@ -14,13 +15,16 @@ def format_percent(fraction: float | None) -> str:
 
 def get_split_metrics(report: Report) -> dict[str, SplitMetrics]:
     """Returns the rows of the accuracy table: the scored split and, after training, the others."""
-    name, training = report.split or "test", report.training
-    if training is None:
-        return {name: summarize_report(report)}
+    name, training = report.split or "test", report.training or {}
+    metrics = summarize_report(report)
+    balanced = metrics | {
+        "clean_accuracy": report.balanced_clean_accuracy,
+        "robust_accuracy": report.balanced_robust_accuracy,
+        "verified_accuracy": report.balanced_verified_accuracy,
+    }
     rows = {
-        f"{name}, not in the pool" if "transductive" in training else name: summarize_report(
-            report
-        ),
+        f"{name}, balanced": balanced if report.is_balanced else None,
+        f"{name}, not in the pool" if "transductive" in training else name: metrics,
         f"{name}, in the pool": training.get("transductive"),
         "training data": training.get("train"),
         f"{name}, labels only (pgd)": training.get("baseline"),
@@ -31,9 +35,7 @@ def get_split_metrics(report: Report) -> dict[str, SplitMetrics]:
 def get_split_columns(report: Report) -> dict[str, str]:
     """Returns the title of each column of the accuracy table, by its key in `SplitMetrics`."""
     if report.attacked_class is None:
-        return {
-            f"{k}_accuracy": k.replace("clean", "natural") for k in ("clean", "robust", "verified")
-        }
+        return {f"{name}_accuracy": name for name in ("clean", "robust", "verified")}
     return {
         "recall": "recall",
         "robust_recall": "robust recall",
@@ -54,6 +56,8 @@ def format_headline(report: Report) -> str:
     percent, count = format_percent(value), f"{report.examples:,} examples"
     if report.attacked_class is not None:
         count = f"{report.attacked_examples:,} examples of {report.attacked_class}"
+    if report.group_count is not None:
+        count += f" in {report.group_count:,} groups"
     sentence = {
         "robust_recall": f"{percent} of {count} stayed detected under {attack}",
         "stability": f"{percent} of {count} kept their prediction under {attack}",
@@ -63,6 +67,14 @@ def format_headline(report: Report) -> str:
     }[metric]
     low, high = map(format_percent, report.intervals[metric])
     sentence += f" (95% interval {low} to {high}). {audit.format_single_edit_accuracy(report)}"
+    if estimate := report.pool_estimate:
+        low, high = map(format_percent, estimate["interval"])
+        sentence = (
+            f"Robust accuracy is {format_percent(estimate['robust_accuracy'])} (95% interval {low} "
+            f"to {high}), estimated from {report.examples:,} labeled and "
+            f"{estimate['unlabeled_examples']:,} unlabeled held-out examples. Counted directly, "
+            f"{sentence}"
+        )
     return ("" if report.trusted else "NOT TRUSTED: ") + sentence.rstrip()
 
 
@@ -71,15 +83,19 @@ def format_context(report: Report) -> str:
     sentences = audit.format_detection(report)
     if report.majority_class_rate is not None and report.attacked_class is None:
         baseline = format_percent(report.majority_class_rate)
-        if report.headline[0] == "balanced_robust_accuracy":
+        if report.is_balanced:
             class_count = sum(metrics["examples"] > 0 for metrics in report.classes)
             baseline += f", or {format_percent(1 / class_count)} balanced"
         sentences.append(f"Always predicting the majority class scores {baseline}.")
-    if report.verified_accuracy:
-        percent = format_percent(report.verified_accuracy)
-        sentences.append(f"Bounds prove {percent} robust against every attack (verified accuracy).")
+    kind = "balanced verified" if report.is_balanced else "verified"
+    if verified := getattr(report, f"{kind} accuracy".replace(" ", "_")):
+        percent = format_percent(verified)
+        sentences.append(f"Bounds prove {percent} robust against every attack ({kind} accuracy).")
     elif report.unsupported_layer is not None:
         sentences.append(f"Nothing is verified: bounds do not support {report.unsupported_layer}.")
+    absent_names = [metrics["name"] for metrics in report.classes if not metrics["examples"]]
+    if absent_names and report.clean_accuracy is not None and report.attacked_class is None:
+        sentences.append(f"No scored example has the class {format_names(absent_names, 5)}.")
     if report.split is not None:
         sentences.append(f"Scored split: {report.split}.")
     if report.excluded_examples:
@@ -109,7 +125,7 @@ def render_text(report: Report) -> str:
         ]
     metrics: list[tuple[str, float | None]] = [
         *((f"under {a['name']}", a["robust_accuracy"]) for a in report.attacks if a["alone"]),
-        ("balanced over classes", report.balanced_robust_accuracy),
+        ("balanced over classes", None if report.is_balanced else report.balanced_robust_accuracy),
         ("defence success rate", report.defence_success_rate),
         ("stability", report.stability),
         ("under a single edit", report.single_edit_accuracy),

@@ -1,15 +1,15 @@
-"""`model.keras`: a network with its schema, its threat and the digests of its training data."""
+"""`model.keras`: a network with its schema, its threat and the index of its training data."""
 
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
 import keras
-import numpy as np
 
 from tfrobust import networks
+from tfrobust.data.copies import TrainingIndex
 from tfrobust.data.schema import Schema
-from tfrobust.networks import foreign
+from tfrobust.networks import foreign, storage
 from tfrobust.utils.fields import PathLike
 
 
@@ -28,7 +28,7 @@ class StoredModel:
     network: keras.Model
     schema: Schema | None = None
     threat: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    training_digests: np.ndarray | None = None
+    training_digests: TrainingIndex | None = None
     file_digest: str | None = None
     threshold: float | None = None
 
@@ -50,7 +50,8 @@ def save_model(path: Path, model: StoredModel) -> None:
     metadata = {**(schema.to_dict() if schema else {}), "threat": model.threat}
     if model.threshold is not None:
         metadata["threshold"] = model.threshold
-    networks.save(network, path, metadata, model.training_digests)
+    index_arrays = (model.training_digests or TrainingIndex()).to_arrays()
+    networks.save(network, path, metadata, index_arrays)
 
 
 def load_model(path: PathLike, trust_model_code: bool = False) -> StoredModel:
@@ -59,13 +60,18 @@ def load_model(path: PathLike, trust_model_code: bool = False) -> StoredModel:
     network = foreign.load_any_model(path, trust_model_code)
     if not isinstance(network, keras.Model):
         return StoredModel(network, file_digest=foreign.compute_file_digest(path))
-    if path.suffix != ".keras" or path.is_dir():
+    return describe_network(network)
+
+
+def describe_network(network: keras.Model) -> StoredModel:
+    """Returns `network` with what its provenance holds, if it has one."""
+    if (provenance := storage.get_provenance(network)) is None:
         return StoredModel(network)
-    metadata = networks.read_metadata(path)
+    metadata, index_arrays = provenance.metadata, provenance.index_arrays
     return StoredModel(
         networks.strip_imputation(network),
         Schema.from_dict(metadata) if "classes" in metadata else None,
         metadata.get("threat", {}),
-        networks.read_training_digests(path),
+        TrainingIndex.from_arrays(index_arrays) if index_arrays else None,
         threshold=metadata.get("threshold"),
     )

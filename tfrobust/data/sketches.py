@@ -1,0 +1,91 @@
+"""Sketches of examples, by which a copy is found after rounding, resizing or compression.
+
+A sketch holds random projections of an example, modulo a period (Boufounos and Rane 2011). It
+preserves small distances, and says little about the example's own values.
+"""
+
+import numpy as np
+from sklearn.neighbors import NearestNeighbors
+
+SKETCH_SIZE = 16
+_PERIOD = 2.0  # of a projection, whose deviation over the examples is about 1
+_FREQUENCY_COUNT = 6  # of an image's lowest spatial frequencies, along each axis
+_NEIGHBOR_COUNT, _SAMPLE_SIZE = 8, 1000
+# Candidate limits of the distance ratio: nearest neighbor over the `_NEIGHBOR_COUNT`th nearest.
+_RATIO_LIMITS = np.array([1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
+_MAX_GAP_LIMIT, _GAP_FACTOR, _EXCESS_FACTOR = 0.2, 10, 5
+
+
+def compute_sketches(features: np.ndarray) -> np.ndarray:
+    """Maps (N, F) features with a norm of about 1 to (N, `SKETCH_SIZE`) uint16 phases."""
+    # Unlike that of a Generator, the stream of a RandomState is the same in every NumPy release.
+    weights = np.random.RandomState(0).standard_normal((features.shape[1], SKETCH_SIZE))
+    return np.floor(features @ weights / _PERIOD % 1 * 2**16).astype(np.int64).astype(np.uint16)
+
+
+def compute_image_features(images: np.ndarray) -> np.ndarray:
+    """Returns the lowest frequencies of (N, H, W, C) images, without brightness or contrast."""
+
+    def create_cosine_basis(size: int) -> np.ndarray:
+        frequencies = np.arange(min(_FREQUENCY_COUNT, size))[:, None]
+        return np.cos(np.pi * frequencies * (np.arange(size) + 0.5) / size).astype(np.float32)
+
+    gray = np.nan_to_num(images @ np.ones(images.shape[3], np.float32))
+    gray -= gray.mean((1, 2), keepdims=True)
+    rows, columns = map(create_cosine_basis, gray.shape[1:])
+    features = (rows @ gray @ columns.T).reshape(len(gray), -1)
+    return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
+
+
+def _embed_phases(sketches: np.ndarray) -> np.ndarray:
+    angles = sketches * (2 * np.pi / 2**16)
+    return np.concatenate([np.cos(angles), np.sin(angles)], 1)
+
+
+def _select_ratio_limit(ratios: np.ndarray, own_ratios: np.ndarray) -> float:
+    """Returns the limit that best separates copies from new examples, or 0 if there is no copy.
+
+    Ratios under a limit are evidence of copies in two cases: they are far more frequent than among
+    the indexed examples themselves (`own_ratios`), or a gap separates them from the others.
+    """
+
+    def count_below(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
+        return np.count_nonzero(values[:, None] < limits, axis=0)
+
+    counts = count_below(ratios, _RATIO_LIMITS)
+    expected_counts = (count_below(own_ratios, _RATIO_LIMITS) + 1) * len(ratios) / len(own_ratios)
+    gap_counts = count_below(ratios, np.minimum(3 * _RATIO_LIMITS, 0.35)) - counts
+    scores = np.maximum(
+        counts - _EXCESS_FACTOR * expected_counts - 2,
+        (counts - _GAP_FACTOR * gap_counts) * (_RATIO_LIMITS <= _MAX_GAP_LIMIT),
+    )
+    return float(_RATIO_LIMITS[scores.argmax()]) if scores.max() > 0 else 0.0
+
+
+def find_near_copies(queries: np.ndarray, sketches: np.ndarray) -> np.ndarray:
+    """Returns, for each of `queries`, the index of its original in `sketches`, or -1.
+
+    A sample of the queries decides whether there are copies, so the usual cost is linear.
+    """
+    no_matches = np.full(len(queries), -1)
+    if not len(queries) or len(sketches) <= _NEIGHBOR_COUNT:
+        return no_matches
+    neighbors = NearestNeighbors(algorithm="brute").fit(_embed_phases(sketches))
+
+    def find_nearest(rows: np.ndarray, skipped_count: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        distances, indices = neighbors.kneighbors(
+            _embed_phases(rows), _NEIGHBOR_COUNT + skipped_count
+        )
+        ratios = (distances[:, skipped_count] + 1e-6) / (distances[:, -1] + 1e-6)
+        return ratios, indices[:, skipped_count]
+
+    def sample_rows(rows: np.ndarray) -> np.ndarray:
+        return rows[np.random.default_rng(0).permutation(len(rows))[:_SAMPLE_SIZE]]
+
+    limit = _select_ratio_limit(
+        find_nearest(sample_rows(queries))[0], find_nearest(sample_rows(sketches), 1)[0]
+    )
+    if not limit:
+        return no_matches
+    ratios, indices = find_nearest(queries)
+    return np.where(ratios < limit, indices, -1)
