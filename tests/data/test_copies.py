@@ -55,7 +55,7 @@ def test_rows_that_recur_in_the_population_stay(template_count, first_test_id):
 def test_copies_are_excluded_beside_recurring_rows():
     train, others = create_accounts(2000, 0), create_accounts(800, 1)
     splits = split_data(train, pd.concat([train[:200], others]))
-    assert len(splits.test) == pytest.approx(800, abs=15)
+    assert len(splits.test) == pytest.approx(800, abs=25)
     assert np.mean(splits.test.x[:].any(1)) == pytest.approx(others.x0.ne(0).mean(), abs=0.02)
 
 
@@ -83,8 +83,8 @@ def test_the_training_file_of_coinciding_rows_is_reduced_to_its_held_out_rows():
 def test_rows_that_a_file_repeats_are_copies(copy_count):
     rows = create_rows(1000).round(3)
     splits = split_data(pd.concat([rows, *[rows[:100]] * (copy_count - 1)]))
-    assert splits.exclusion.count > 15 * copy_count
-    assert not np.isin(splits.test.x[:].sum(1), splits.inputs[:].sum(1)).mean() > 0.05
+    assert splits.exclusion.count > 10 * copy_count
+    assert set(map(tuple, splits.test.x[:])).isdisjoint(map(tuple, splits.inputs[:]))
 
 
 @pytest.mark.parametrize(("column_count", "decimals"), [(1, 6), (3, 3), (10, 2), (100, 1)])

@@ -69,18 +69,17 @@ def _standardize_numbers(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _determines_rows(cells: pd.Series, numbers: pd.DataFrame, labels: np.ndarray) -> bool:
     """Whether rows with one value agree in label and numbers, unlike rows with adjacent values."""
-    codes = pd.factorize(cells, sort=True)[0]
-    order = np.random.default_rng(0).permutation(len(codes))
-    order = order[np.argsort(codes[order], kind="stable")]
-    is_same = np.diff(codes[order]) == 0
-    first, second = labels[order[:-1]], labels[order[1:]]
-    is_judged = is_same & (first != UNLABELED) & (second != UNLABELED)
-    if numbers.shape[1] < 2 or is_judged.sum() < _MIN_ID_COUNT:
+    codes, label_codes = pd.factorize(cells, sort=True)[0], pd.factorize(labels)[0]
+    class_counts = pd.Series(labels).where(labels != UNLABELED).groupby(codes).nunique()
+    if numbers.shape[1] < 2 or np.mean(class_counts <= 1) < _MIN_LABEL_AGREEMENT:
         return False
-    if np.mean(first[is_judged] == second[is_judged]) < _MIN_LABEL_AGREEMENT:
-        return False
+    order = np.lexsort([np.random.default_rng(0).random(len(codes)), codes, label_codes])
     distances = np.abs(np.diff(numbers.to_numpy()[order], axis=0)).mean(1)
-    return bool(0 < distances[is_same].mean() < _MAX_DISTANCE_RATIO * distances[~is_same].mean())
+    is_pair, is_same = np.diff(label_codes[order]) == 0, np.diff(codes[order]) == 0
+    within, between = distances[is_pair & is_same], distances[is_pair & ~is_same]
+    if min(len(within), len(between)) < _MIN_ID_COUNT:
+        return False
+    return bool(0 < within.mean() < _MAX_DISTANCE_RATIO * between.mean())
 
 
 def list_repeated_ids(split: RawSplit, feature_names: Collection[str]) -> list[str]:

@@ -14,7 +14,8 @@ from tfrobust.data.tables import TableEncoder
 _ROW_NUMBER_COLUMNS = ("index", "input", "unnamed: 0")  # Saving a table again changes these.
 _CATEGORY_SCALE = 1e-3  # Any two categories are far apart.
 _MAX_SURPRISAL_COLUMNS = 100
-_INDEPENDENT_FRACTION = 2 / 3  # of the columns' summed surprisal, since columns are correlated
+# Columns are correlated in their common values, so a third of this many nats is not counted.
+_MAX_DEPENDENT_SURPRISAL = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +84,8 @@ class Records:
             key=lambda index, table=self.table: bool(table.columns[index].is_integer),
         )[:_MAX_SURPRISAL_COLUMNS]
         values = np.concatenate([chunk[:, indices] for chunk in self.values.iter_chunks()])
-        return _INDEPENDENT_FRACTION * sum(
-            -np.log(_estimate_probabilities(column, counts)) for column in values.T
-        )
+        surprisals = (-np.log(_estimate_probabilities(column, counts)) for column in values.T)
+        return sum(s - np.minimum(s, _MAX_DEPENDENT_SURPRISAL) / 3 for s in surprisals)
 
 
 def _estimate_probabilities(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
