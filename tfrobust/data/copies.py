@@ -20,7 +20,6 @@ _MAX_CHANCE_MATCH_COUNT = 1e-3  # expected for a distinctive record, among as ma
 # A record recurs in the population if it has this many examples, which differ in their labels or
 # identifiers; or if it has many, whatever those are.
 _MIN_VARIANT_COUNT, _MIN_FREQUENT_COUNT, _MIN_FREQUENT_FRACTION = 4, 10, 0.025
-_MAX_NEAR_COPY_FRACTION = 0.9  # Above it, the other examples are probably undetected copies.
 
 
 class Matches(NamedTuple):
@@ -118,8 +117,6 @@ class ExampleIndex:
         is_copy = is_near | (is_match & self.is_distinctive[originals])
         is_copy |= self._find_identified(records)
         is_copy |= self._find_excess(originals, is_copy)
-        if np.count_nonzero(is_copy & ~is_exact) > _MAX_NEAR_COPY_FRACTION * np.sum(~is_exact):
-            is_copy |= ~is_exact
         if len(self.group_digests):
             codes, groups = pd.factorize(records.groups)
             is_copy |= np.isin(digests.hash_texts(groups), self.group_digests)[codes]

@@ -9,10 +9,9 @@ import pandas as pd
 from tfrobust.data import digests, sketches
 from tfrobust.data.csv_files import normalize_name
 from tfrobust.data.indexed_array import IndexedArray
-from tfrobust.data.tables import TableEncoder
+from tfrobust.data.tables import Column, TableEncoder
 
 _ROW_NUMBER_COLUMNS = ("index", "input", "unnamed: 0")  # Saving a table again changes these.
-_CATEGORY_SCALE = 1e-3  # Any two categories are far apart.
 _MAX_SURPRISAL_COLUMNS = 100
 # Columns are correlated in their common values, so a third of this many nats is not counted.
 _MAX_DEPENDENT_SURPRISAL = 3.0
@@ -56,8 +55,9 @@ class Records:
         """Returns the unit of each compared column. It is empty for images."""
         if self.table is None:
             return np.zeros(0)
-        columns = [self.table.columns[index] for index in list_compared_columns(self.table)]
-        return np.array([_CATEGORY_SCALE if c.categories else c.deviation or 1.0 for c in columns])
+        return np.array(
+            [_get_unit(self.table.columns[i]) for i in list_compared_columns(self.table)]
+        )
 
     def _iter_features(self, scale: np.ndarray) -> Iterator[np.ndarray]:
         if self.table is None:
@@ -86,6 +86,13 @@ class Records:
         values = np.concatenate([chunk[:, indices] for chunk in self.values.iter_chunks()])
         surprisals = (-np.log(_estimate_probabilities(column, counts)) for column in values.T)
         return sum(s - np.minimum(s, _MAX_DEPENDENT_SURPRISAL) / 3 for s in surprisals)
+
+
+def _get_unit(column: Column) -> float:
+    """Rounding changes no category, and no integer of few digits, so any two are far apart."""
+    if column.categories is None and not column.is_integer:
+        return column.deviation or 1.0
+    return 1e-3 + 1e-4 * max(abs(column.minimum or 0), abs(column.maximum or 0))
 
 
 def _estimate_probabilities(values: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ _NEIGHBOR_COUNT, _SAMPLE_SIZE = 8, 1000
 # Candidate limits of the distance ratio: nearest neighbor over the `_NEIGHBOR_COUNT`th nearest.
 _RATIO_LIMITS = np.array([1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
 _MAX_GAP_LIMIT, _GAP_FACTOR, _EXCESS_FACTOR = 0.2, 10, 5
+_MAX_COPY_FRACTION = 0.9
 
 
 def compute_sketches(features: np.ndarray) -> np.ndarray:
@@ -82,10 +83,13 @@ def find_near_copies(queries: np.ndarray, sketches: np.ndarray) -> np.ndarray:
     def sample_rows(rows: np.ndarray) -> np.ndarray:
         return rows[np.random.default_rng(0).permutation(len(rows))[:_SAMPLE_SIZE]]
 
-    limit = _select_ratio_limit(
-        find_nearest(sample_rows(queries))[0], find_nearest(sample_rows(sketches), 1)[0]
-    )
-    if not limit:
+    own_ratios = find_nearest(sample_rows(sketches), 1)[0]
+    if not (limit := _select_ratio_limit(find_nearest(sample_rows(queries))[0], own_ratios)):
         return no_matches
     ratios, indices = find_nearest(queries)
-    return np.where(ratios < limit, indices, -1)
+    is_copy = ratios < limit
+    # If few are left, or most of those are unusually near too, they are copies that changed more.
+    near_fraction = np.sum(~is_copy & (ratios < np.quantile(own_ratios, 0.1))) / len(ratios)
+    if is_copy.mean() > _MAX_COPY_FRACTION or near_fraction > (1 - is_copy.mean()) / 2:
+        return indices
+    return np.where(is_copy, indices, -1)
