@@ -20,6 +20,8 @@ _MAX_CHANCE_MATCH_COUNT = 1e-3  # expected for a distinctive record, among as ma
 # A record recurs in the population if it has this many examples, which differ in their labels or
 # identifiers; or if it has many, whatever those are.
 _MIN_VARIANT_COUNT, _MIN_FREQUENT_COUNT, _MIN_FREQUENT_FRACTION = 4, 10, 0.025
+# Rounding changes a row far less than compression changes an image, and distinct rows can be near.
+_ROW_GAP_LIMIT, _IMAGE_GAP_LIMIT = 0.03, 0.2
 
 
 class Matches(NamedTuple):
@@ -111,7 +113,8 @@ class ExampleIndex:
         is_exact = originals >= 0
         if len(self.scale) == len(records.get_scale()) and not is_exact.all():
             queries = records.select(np.flatnonzero(~is_exact)).compute_sketches(self.scale)
-            originals[~is_exact] = sketches.find_near_copies(queries, self.sketches)
+            gap_limit = _IMAGE_GAP_LIMIT if records.table is None else _ROW_GAP_LIMIT
+            originals[~is_exact] = sketches.find_near_copies(queries, self.sketches, gap_limit)
         is_match = originals >= 0
         is_near = is_match & ~is_exact & (self.counts[originals] == 1)
         is_copy = is_near | (is_match & self.is_distinctive[originals])

@@ -13,7 +13,7 @@ _FREQUENCY_COUNT = 6  # of an image's lowest spatial frequencies, along each axi
 _NEIGHBOR_COUNT, _SAMPLE_SIZE = 8, 1000
 # Candidate limits of the distance ratio: nearest neighbor over the `_NEIGHBOR_COUNT`th nearest.
 _RATIO_LIMITS = np.array([1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
-_MAX_GAP_LIMIT, _GAP_FACTOR, _EXCESS_FACTOR = 0.2, 10, 5
+_GAP_FACTOR, _EXCESS_FACTOR = 10, 5
 _MAX_COPY_FRACTION = 0.9
 
 
@@ -43,7 +43,7 @@ def _embed_phases(sketches: np.ndarray) -> np.ndarray:
     return np.concatenate([np.cos(angles), np.sin(angles)], 1)
 
 
-def _select_ratio_limit(ratios: np.ndarray, own_ratios: np.ndarray) -> float:
+def _select_ratio_limit(ratios: np.ndarray, own_ratios: np.ndarray, max_gap_limit: float) -> float:
     """Returns the limit that best separates copies from new examples, or 0 if there is no copy.
 
     Ratios under a limit are evidence of copies in two cases: they are far more frequent than among
@@ -58,15 +58,16 @@ def _select_ratio_limit(ratios: np.ndarray, own_ratios: np.ndarray) -> float:
     gap_counts = count_below(ratios, np.minimum(3 * _RATIO_LIMITS, 0.35)) - counts
     scores = np.maximum(
         counts - _EXCESS_FACTOR * expected_counts - 2,
-        (counts - _GAP_FACTOR * gap_counts) * (_RATIO_LIMITS <= _MAX_GAP_LIMIT),
+        (counts - _GAP_FACTOR * gap_counts) * (_RATIO_LIMITS <= max_gap_limit),
     )
     return float(_RATIO_LIMITS[scores.argmax()]) if scores.max() > 0 else 0.0
 
 
-def find_near_copies(queries: np.ndarray, sketches: np.ndarray) -> np.ndarray:
+def find_near_copies(queries: np.ndarray, sketches: np.ndarray, max_gap_limit: float) -> np.ndarray:
     """Returns, for each of `queries`, the index of its original in `sketches`, or -1.
 
-    A sample of the queries decides whether there are copies, so the usual cost is linear.
+    A sample of the queries decides whether there are copies, so the usual cost is linear. A gap in
+    the distance ratios is evidence of copies only at or below `max_gap_limit`.
     """
     no_matches = np.full(len(queries), -1)
     if not len(queries) or len(sketches) <= _NEIGHBOR_COUNT:
@@ -84,7 +85,8 @@ def find_near_copies(queries: np.ndarray, sketches: np.ndarray) -> np.ndarray:
         return rows[np.random.default_rng(0).permutation(len(rows))[:_SAMPLE_SIZE]]
 
     own_ratios = find_nearest(sample_rows(sketches), 1)[0]
-    if not (limit := _select_ratio_limit(find_nearest(sample_rows(queries))[0], own_ratios)):
+    sample_ratios = find_nearest(sample_rows(queries))[0]
+    if not (limit := _select_ratio_limit(sample_ratios, own_ratios, max_gap_limit)):
         return no_matches
     ratios, indices = find_nearest(queries)
     is_copy = ratios < limit

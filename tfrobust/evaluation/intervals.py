@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-_QUANTILE_COUNT = 1000
+_QUANTILE_COUNT = 400
 
 
 def compute_lower_bound(successes: ArrayLike, trials: ArrayLike, alpha: ArrayLike) -> np.ndarray:

@@ -28,8 +28,8 @@ class Sample(NamedTuple):
     def count_effective(self, mask: np.ndarray, among: np.ndarray | bool = True) -> np.ndarray:
         """Returns the successes in `mask` and the trials in `among`, over the design effect."""
         indices = self.indices[np.broadcast_to(among, mask.shape)[self.indices]]
-        counts = np.array([mask[indices].sum(), len(indices)])
-        return counts / compute_design_effect(self.verdicts.get_groups()[indices])
+        counts, groups = np.array([mask[indices].sum(), len(indices)]), self.verdicts.groups
+        return counts if groups is None else counts / compute_design_effect(groups[indices])
 
     def read_features(self) -> dict[str, np.ndarray]:
         """Returns what both samples must agree in, by its name in a message."""
@@ -69,6 +69,20 @@ def is_pool_applicable(report: Report, unlabeled_count: int) -> bool:
     return is_complete and metric == "robust_accuracy" and unlabeled_count >= report.examples
 
 
+def estimate_robust_accuracy(test: Sample, pool: Sample) -> PoolEstimate | None:
+    """Returns None if no labeled example is stable."""
+    stability = np.add(*(sample.count_effective(sample.verdicts.stable) for sample in (test, pool)))
+    accuracy = test.count_effective(test.verdicts.clean, test.verdicts.stable)
+    successes, trials = np.transpose([stability, accuracy])
+    if not trials.all():
+        return None
+    return PoolEstimate(
+        robust_accuracy=float(np.prod(successes / trials)),
+        interval=compute_product_interval(successes, trials),
+        unlabeled_examples=len(pool.indices),
+    )
+
+
 def add_pool_estimate(report: Report, test: Sample, pool: Sample) -> Report:
     """Returns `report` with `pool_estimate`, or with the reason why it does not apply."""
     test_features, pool_features = test.read_features(), pool.read_features()
@@ -79,17 +93,7 @@ def add_pool_estimate(report: Report, test: Sample, pool: Sample) -> Report:
                 "no estimate. If they are like the data in use, the figures may not hold there."
             )
             return report.with_diagnostics(Diagnostic(message))
-    stability = sum(sample.count_effective(sample.verdicts.stable) for sample in (test, pool))
-    accuracy = test.count_effective(test.verdicts.clean, test.verdicts.stable)
-    successes, trials = np.transpose([stability, accuracy])
-    if not trials.all():
+    estimate = estimate_robust_accuracy(test, pool)
+    if not estimate or np.ptp(estimate["interval"]) >= np.ptp(report.intervals["robust_accuracy"]):
         return report
-    interval = compute_product_interval(successes, trials)
-    if np.ptp(interval) >= np.ptp(report.intervals["robust_accuracy"]):
-        return report
-    estimate = PoolEstimate(
-        robust_accuracy=float(np.prod(successes / trials)),
-        interval=interval,
-        unlabeled_examples=len(pool.indices),
-    )
     return dataclasses.replace(report, pool_estimate=estimate)

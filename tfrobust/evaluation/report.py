@@ -166,10 +166,6 @@ class Verdicts:
     margins: np.ndarray | None = None
     groups: np.ndarray | None = None
 
-    def get_groups(self) -> np.ndarray:
-        """Returns `groups`, or a group for each example."""
-        return np.arange(len(self.labels)) if self.groups is None else self.groups
-
     @property
     def clean(self) -> np.ndarray:
         return (self.predictions == self.labels) & (self.labels >= 0)
