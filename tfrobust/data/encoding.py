@@ -83,7 +83,7 @@ def decode_records(
 
     if table is not None:
         x = IndexedArray.from_batches(decode_rows(rows, table) for rows in x.iter_chunks())
-    elif x.dtype != np.uint8:
+    elif x.dtype not in (np.uint8, np.float32):
         x = IndexedArray.from_batches(images.astype(np.float32) for images in x.iter_chunks())
     return Records.create(x, table, get_pixel_range(pixel_bounds))
 
