@@ -218,3 +218,12 @@ def test_no_training_row_shares_a_group_with_a_test_row(group_count):
     groups = table.groupby("split")["patient"].agg(set)
     assert len(table) == 30
     assert groups["test"].isdisjoint(groups["train"])
+
+
+def test_an_image_list_keeps_its_group_column(pool_directory):
+    paths = sorted(map(str, pool_directory.iterdir()))
+    pool = pd.DataFrame({"file": paths, "patient": np.arange(36) // 4})
+    table = tfrobust.suggest_examples(data=pool, label_budget=15, group_column="patient")
+    assert list(table) == ["input", "patient", "split", "label"]
+    groups = table.groupby("split")["patient"].agg(set)
+    assert groups["test"].isdisjoint(groups["train"])

@@ -23,11 +23,9 @@ from tfrobust.data import (
     load_examples,
     selection,
 )
-from tfrobust.data.csv_files import find_column
 from tfrobust.data.frames import SPLIT_COLUMN
 from tfrobust.data.label_columns import DEFAULT_LABEL_COLUMN
 from tfrobust.data.split_names import TEST, TRAIN
-from tfrobust.data.tables import normalize_category
 from tfrobust.networks import encoders
 from tfrobust.pipeline import stored_model
 from tfrobust.reporting import labeling
@@ -122,17 +120,13 @@ def _load_model_labels(
         return []
 
 
-def _identify_examples(examples: LoadedExamples, group_column: str | None) -> pd.DataFrame:
+def _identify_examples(examples: LoadedExamples) -> pd.DataFrame:
     """Returns each example's `digest`, its `name` in the pool, and its `group` or ""."""
-    frame, names = examples.frame, examples.names
-    groups = np.full(len(examples), "", object)
+    names, groups = examples.names, examples.groups
     if examples.paths is not None:
         names = np.array(list(map(os.path.realpath, examples.paths)), object)
-    elif frame is not None:
-        names = frame["input"].to_numpy() if "input" in frame else names
-        if group_column not in (None, "none"):
-            cells = frame[find_column(str(group_column), frame.columns, "--group_column")]
-            groups = cells.astype("string").fillna("").map(normalize_category).to_numpy(object)
+    elif examples.frame is not None and "input" in examples.frame:
+        names = examples.frame["input"].to_numpy()
     hashes = digests.hash_rows(row for chunk in examples.x.iter_chunks() for row in chunk)
     return pd.DataFrame({"digest": hashes, "name": names.astype(str), "group": groups})
 
@@ -206,9 +200,9 @@ def _select_examples(
         training_parts.append(_select_labeled(pool))
     elif not training_parts:
         logger.warning("Every example of --data has a label, so the labels are ignored.")
-    keys = _identify_examples(pool, options.group_column)
+    keys = _identify_examples(pool)
     trained, tested = (
-        pd.concat([keys[:0], *(_identify_examples(x, options.group_column) for x in parts)])
+        pd.concat([keys[:0], *map(_identify_examples, parts)])
         for parts in (training_parts, model_parts[1:])
     )
     if not len(unlabeled := _find_unlabeled(keys, pd.concat([trained, tested]))):
@@ -242,6 +236,8 @@ def suggest_examples(options: SuggestOptions) -> pd.DataFrame:
         raise InputError(f"--out must end in .csv; got {path}.")
     with outputs.guard_output(path, "suggest", vars(options)) if path else nullcontext() as guard:
         model = stored_model.load_classifier(options) if options.model is not None else None
+        if model and model.schema and options.group_column is None:
+            options = dataclasses.replace(options, group_column=model.schema.group_column)
         stored_bounds = model.schema.pixel_bounds if model and model.schema else None
         pixel_bounds = parse_pixel_bounds(ThreatOptions(bounds=options.bounds or stored_bounds))
         pool = _load_source(options, model, pixel_bounds)
@@ -256,6 +252,8 @@ def suggest_examples(options: SuggestOptions) -> pd.DataFrame:
         indices, is_test = _select_examples(options, pool, model, pixel_bounds)
         splits = np.where(is_test, TEST, TRAIN)
         columns = {SPLIT_COLUMN: splits, label_column or DEFAULT_LABEL_COLUMN: ""}
+        if pool.frame is None and pool.groups.astype(bool).any():
+            columns = {str(options.group_column): pool.groups[indices], **columns}
         if path is None:
             return labeling.build_label_table(pool.select(indices), columns, Path())
         return labeling.write_label_files(path, pool.select(indices), columns, pixel_bounds)

@@ -202,7 +202,7 @@ def load_examples(
 
     def encode_split(split: RawSplit, warnings: list[str]) -> tuple[IndexedArray, Records]:
         x, records = encoding.encode_splits([split], table, context.pixel_bounds, warnings)
-        if for_evaluation:
+        if for_evaluation or options.group_column:
             names = _read_groups(split, options, schema, warnings)
             records = dataclasses.replace(records, groups=names)
         return x, records
