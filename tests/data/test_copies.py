@@ -96,6 +96,13 @@ def test_rounded_rows_are_copies(column_count, decimals):
     assert load_held_out(new_rows, splits).exclusion.count <= 6
 
 
+@pytest.mark.parametrize("column_count", [1, 2])
+def test_neighbors_in_few_columns_are_no_copies(column_count):
+    rows = create_rows(900, column_count=column_count)
+    tests = (rows[start : start + 10] for start in range(600, 900, 10))
+    assert sum(split_data(rows[:600], test).exclusion.count for test in tests) == 0
+
+
 def test_rounded_rows_within_one_file_are_copies():
     rows = create_rows(500, column_count=6)
     splits = split_data(pd.concat([rows, rows[:200].round(3)]))

@@ -55,11 +55,11 @@ def _select_ratio_limit(ratios: np.ndarray, own_ratios: np.ndarray, max_gap_limi
 
     counts = count_below(ratios, _RATIO_LIMITS)
     expected_counts = (count_below(own_ratios, _RATIO_LIMITS) + 1) * len(ratios) / len(own_ratios)
-    gap_counts = count_below(ratios, np.minimum(3 * _RATIO_LIMITS, 0.35)) - counts
-    scores = np.maximum(
-        counts - _EXCESS_FACTOR * expected_counts - 2,
-        (counts - _GAP_FACTOR * gap_counts) * (_RATIO_LIMITS <= max_gap_limit),
-    )
+    all_ratios = np.append(ratios, own_ratios)
+    all_counts = count_below(all_ratios, _RATIO_LIMITS)
+    gap_counts = count_below(all_ratios, np.minimum(3 * _RATIO_LIMITS, 0.35)) - all_counts
+    has_gap = (all_counts > _GAP_FACTOR * gap_counts) & (max_gap_limit >= _RATIO_LIMITS)
+    scores = np.maximum(counts - _EXCESS_FACTOR * expected_counts - 2, counts * has_gap)
     return float(_RATIO_LIMITS[scores.argmax()]) if scores.max() > 0 else 0.0
 
 
