@@ -315,6 +315,12 @@ def test_the_report_names_the_units_and_their_source():
     expected = f"80 rows of --reference_data: amount ±{radius:.4g} (range {low:g} to"
     assert any(expected in warning for warning in report.warnings)
     assert not tfrobust.predict(**FILES | options).robust.any()
+    assert f"--reference_data={Path.cwd() / 'rows.csv'}" in Path("run/flags.cfg").read_text("utf-8")
+    rows[:40].to_csv("rows.csv", index=False)
+    with pytest.raises(InputError, match="the data changed"):
+        evaluate_file(**options, attacked_class="fraud", examples=10, run_dir="run")
+    report = evaluate_file(data="fraud.csv", epsilon=5, epsilon_unit="raw", attacks="fgsm")
+    assert report.single_edit_accuracy is None
 
 
 def test_reference_data_is_refused_where_it_would_be_ignored():

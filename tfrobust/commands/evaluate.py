@@ -1,6 +1,7 @@
 """`tfrobust evaluate`."""
 
 import dataclasses
+import hashlib
 from pathlib import Path
 from typing import cast
 
@@ -109,6 +110,7 @@ def _prepare_pair(options: EvaluateOptions, task: _Task, model: StoredModel) -> 
 
 def _create_record(options: EvaluateOptions, tasks: list[_Task]) -> RunRecord:
     flags = format_groups(options, stored_model.ModelOptions, ComparisonOptions, SourceOptions)
+    flags |= format_groups(options, stored_model.ReferenceOptions)
     del flags["trust_model_code"]  # A stored flagfile must not grant it.
     flags |= tasks[0].threat.flags | format_groups(options, EvaluationOptions)
     if options.false_positive_rate is None:  # Repeating these flags must not request the default.
@@ -116,6 +118,8 @@ def _create_record(options: EvaluateOptions, tasks: list[_Task]) -> RunRecord:
     names = zip(("model", "baseline_model"), tasks, strict=False)
     contents = {name: task.model.compute_fingerprint() for name, task in names}
     contents["data"] = compute_digest(tasks[0].examples.x, tasks[0].examples.labels)
+    if options.reference_data is not None and (table := tasks[0].examples.table):
+        contents["data"] += "+" + hashlib.sha256(repr(table.columns).encode()).hexdigest()
     return RunRecord("evaluate", flags | {"seed": str(options.seed)}, contents)
 
 

@@ -8,7 +8,7 @@ from tfrobust.data import sources
 from tfrobust.utils.fields import get_option_values
 
 IN_MEMORY = "<given in Python>"
-_SOURCES = ("data", "unlabeled", "test")
+_SOURCES = ("data", "unlabeled", "test", "reference_data")
 _MODELS = ("model", "baseline_model", "network", "teacher")
 
 Flags = dict[str, str]

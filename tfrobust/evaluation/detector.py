@@ -39,7 +39,7 @@ class Detector:
     def create(
         cls, runner: AttackRunner, labels: np.ndarray, classes: list[str], attacked_class: str | int
     ) -> "Detector":
-        if (name := str(to_class_names([attacked_class])[0])) not in classes:
+        if (name := str(to_class_names([attacked_class], keep_minus_one=True)[0])) not in classes:
             raise InputError(f"attacked_class={name} is no class. {suggest_name(name, classes)}")
         return cls(runner, labels, classes.index(name), classes)
 
