@@ -5,7 +5,7 @@ import platform
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # TensorFlow disables oneDNN on older x86 processors, where it is still faster for these graphs.
 if platform.machine().lower() in ("x86_64", "amd64"):

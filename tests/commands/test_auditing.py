@@ -100,7 +100,7 @@ def test_a_comparison_holds_out_both_training_sets_under_one_threat(run_cli):
         training.to_csv("training.csv", index=False)
         splits = load_splits(DataOptions(data="training.csv", test="rows.csv", label_column="kind"))
         network = build_linear_model((1,), [-1.0], 0.0)
-        model = StoredModel(network, splits.schema, {"epsilon": "0.5"}, splits.training_digests)
+        model = StoredModel(network, splits.schema, {"epsilon": "0.5"}, splits.training_index)
         save_model(Path(f"{name}.keras"), model)
     command = "evaluate --model=new.keras --baseline_model=old.keras --data=rows.csv --run_dir=run"
     assert run_cli(f"{command} {SHORT_FLAGS}")[0] == 0

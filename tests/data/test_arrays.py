@@ -43,7 +43,7 @@ def test_all_splits_share_one_pixel_scale(convert, high, write_npz):
     y = np.where(np.arange(90) < 60, Y[:90], -1)[:, None]
     path = write_npz(x_train=convert(X[:90]), y_train=y, x_test=X[85:], y_test=Y[85:])
     splits = load_splits(DataOptions(data=path), pixel_bounds=(0, high))
-    assert (len(splits.labeled), splits.test_copy_count, splits.warnings) == (60, 5, [])
+    assert (len(splits.labeled), splits.exclusion.count, splits.warnings) == (60, 5, [])
     x = (splits.pool + splits.test.x).to_float_pixels(0, high)
     np.testing.assert_allclose(x[:], X[60:] / 255 * high, rtol=1e-6)
 

@@ -180,11 +180,11 @@ def test_an_image_list_is_not_counted_again_in_the_pool(tmp_path):
     assert (splits.schema.classes, splits.schema.table) == (["x", "y"], None)
     assert get_values(splits.pool) == [3, 4, 5, 8, 9, 10, 11]
     assert get_values(splits.inputs + splits.test.x) == [*range(12)]
-    assert (splits.test_copy_count, splits.test.names[0][:8]) == (0, "../pool/")
+    assert (splits.exclusion.count, splits.test.names[0][:8]) == (0, "../pool/")
     test_path = tmp_path / "test.csv"
     test_path.write_text("file,label\npool/a/5.png,x\n")
     splits = load_splits(DataOptions(data=path, test=test_path, unlabeled=tmp_path / "pool"))
-    assert (get_values(splits.pool), splits.test_copy_count) == ([3, 4, 8, 9, 10, 11], 0)
+    assert (get_values(splits.pool), splits.exclusion.count) == ([3, 4, 8, 9, 10, 11], 0)
     (tmp_path / "pool/a/1.png").unlink()
     with pytest.raises(InputError, match=r"do not exist: .*1\.png"):
         load_splits(DataOptions(data=path))

@@ -27,7 +27,7 @@ def load_for_evaluation(data, splits=None):
     return load_examples(
         SourceOptions(data=data),
         schema=splits and splits.schema,
-        training_digests=splits and splits.training_index,
+        training_index=splits and splits.training_index,
         for_evaluation=True,
     )
 

@@ -184,13 +184,14 @@ def test_copies_are_found_whatever_their_ids_and_column_order():
     splits = load_splits(DataOptions(data=train, test=test))
     assert splits.is_test_leaked
     reordered = load_splits(DataOptions(data=ROWS.iloc[:, ::-1], test=ROWS))
-    np.testing.assert_array_equal(reordered.training_digests, splits.training_digests)
+    digests = [s.training_index.parts[0].digests for s in (reordered, splits)]
+    np.testing.assert_array_equal(*digests)
     assert Schema.from_dict(json.loads(json.dumps(splits.schema.to_dict()))) == splits.schema
 
 
 def test_distinct_integers_count_where_other_columns_do_not_identify_rows():
     rows = ROWS[["label"]].assign(income=np.arange(100) * 7919 % 10007, sex=ROWS.a > 0)
-    assert load_splits(DataOptions(data=rows)).test_copy_count == 0
+    assert load_splits(DataOptions(data=rows)).exclusion.count == 0
 
 
 def test_suggested_rows_are_not_counted_again_in_the_pool():
@@ -199,7 +200,7 @@ def test_suggested_rows_are_not_counted_again_in_the_pool():
     splits = load_splits(DataOptions(data=chosen, unlabeled=ROWS.drop(columns="label")))
     assert (splits.schema.table.features, splits.warnings) == ([*"abc"], [])
     assert (len(splits.labeled), len(splits.test), len(splits.pool)) == (24, 6, 70)
-    assert splits.test_copy_count == 0
+    assert splits.exclusion.count == 0
 
 
 def test_many_categories_give_one_warning_and_are_encoded_in_batches(monkeypatch):

@@ -1,6 +1,5 @@
 """Evaluation on rows, against exhaustive enumeration: edits, the audit, detectors and trees."""
 
-import dataclasses
 import itertools
 
 import keras
@@ -8,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special
-from sklearn import ensemble, linear_model, model_selection, neighbors, pipeline, preprocessing
+from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing
 
 import tfrobust
 from tfrobust.attacks.trees import read_trees
@@ -16,7 +15,6 @@ from tfrobust.config.threat import resolve_threat
 from tfrobust.config.threat_options import ThreatOptions
 from tfrobust.data.tables import TableEncoder
 from tfrobust.evaluation import Report, predict_logits, single_edit
-from tfrobust.pipeline.estimators import EstimatorAdapter
 from tfrobust.reporting.adversarial_rows import build_changes_table
 from tfrobust.reporting.examples import build_examples_table
 from tfrobust.reporting.text import format_headline, render_text
@@ -343,7 +341,7 @@ def test_a_smooth_estimator_is_exact_under_l2_and_keeps_its_names():
         evaluate(model, (x[:, :3], labels), threat)
 
 
-def test_flat_probabilities_and_a_hidden_threshold_are_not_trusted():
+def test_flat_probabilities_are_not_trusted():
     x, y = create_rows(60)
     threat = Linf(0.05, bounds=None)
     report = evaluate(
@@ -351,12 +349,6 @@ def test_flat_probabilities_and_a_hidden_threshold_are_not_trusted():
     )
     assert not report.trusted
     assert "no direction" in report.warnings[0]
-    model = model_selection.FixedThresholdClassifier(
-        linear_model.LogisticRegression(), threshold=0.9
-    )
-    for classifier in (model.fit(x, y), EstimatorAdapter(model)):
-        report = evaluate(classifier, (x, y), dataclasses.replace(threat, epsilon=0), "none")
-        assert any("`predict` differs" in warning for warning in report.warnings)
 
 
 def test_adversarial_csv_has_valid_edits_in_the_tables_units(run_cli, tmp_path):

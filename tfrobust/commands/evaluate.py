@@ -28,8 +28,9 @@ from tfrobust.evaluation.inputs import prepare_inputs
 from tfrobust.evaluation.matched_rate import MatchedResult, evaluate_at_rate
 from tfrobust.pipeline import baseline, devices, stored_model
 from tfrobust.pipeline.evaluation import (
+    Evaluator,
+    LabeledInputs,
     ReportOptions,
-    compute_report,
     validate_report_options,
     write_report,
 )
@@ -125,10 +126,11 @@ def _create_record(options: EvaluateOptions, tasks: list[_Task]) -> RunRecord:
 
 def _evaluate_task(task: _Task, options: EvaluateOptions, run: RunDirectory) -> Report:
     examples = task.examples
-    data = examples.x, examples.labels
-    report = compute_report(task.model.network, data, task.classes, task.threat, options, run)
+    evaluator = Evaluator(task.model.network, task.classes, task.threat, options, run)
+    report = evaluator.compute_report(LabeledInputs(examples.x, examples.labels, examples.groups))
+    report = evaluator.add_exclusion(report, examples.exclusion)
     diagnostics = [Diagnostic(warning) for warning in examples.warnings]
-    if examples.is_training_split and task.model.training_digests is None:
+    if examples.is_training_split and task.model.training_index is None:
         diagnostics.append(Diagnostic(_TRAINING_SPLIT, is_failure=True))
     return dataclasses.replace(
         report.with_diagnostics(*diagnostics),

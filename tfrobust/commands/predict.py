@@ -68,6 +68,7 @@ def _attack_predictions(
         seed=seed,
         attacked_class=threat.attacked_class,
         edit_threat=False,
+        exclude_training=False,
     )
     assert report.verdicts is not None
     stable, predictions = report.verdicts.stable, report.verdicts.predictions
@@ -95,6 +96,11 @@ def predict(options: PredictOptions) -> pd.DataFrame:
         raise InputError("--attacks=none cannot mark robust predictions. Remove the flag.")
     is_attacked = options.epsilon is not None or options.attacks is not None
     model = stored_model.load_classifier(options)
+    if options.false_positive_rate not in (None, model.threat.get("false_positive_rate")):
+        raise InputError(
+            "predict uses the model's stored threshold, so --false_positive_rate has no effect. "
+            "Remove it, or train with that rate."
+        )
     options = stored_model.apply_stored_threat(options, model)
     examples = stored_model.load_model_inputs(options, model, for_evaluation=False)
     ball: Ball = Linf(0.0, bounds=None if examples.table else parse_pixel_bounds(options))

@@ -20,7 +20,7 @@ from tfrobust.config.options import (
 from tfrobust.data import Examples, Splits, named, sample_examples
 from tfrobust.data.labels import LabelEncoder
 from tfrobust.evaluation import Diagnostic, Report
-from tfrobust.evaluation.checks import check_degenerate_predictions
+from tfrobust.evaluation.detector import check_false_positive_rate
 from tfrobust.evaluation.report import SplitMetrics, TrainingSummary, summarize_report
 from tfrobust.networks.storage import attach_provenance, read_provenance
 from tfrobust.pipeline.evaluation import (
@@ -155,7 +155,6 @@ def _train_and_evaluate(
         write_csv(run / "split.csv", _build_split_table(splits))
 
     report = evaluator.compute_report(get_inputs(test))
-    assert report.verdicts is not None
     training_sample = sample(splits.train_sample, min(len(test), _TRAINING_SAMPLE_COUNT))
     side_metrics["train"] = measure_split(training_sample)
     if len(splits.pooled_test):
@@ -167,15 +166,14 @@ def _train_and_evaluate(
         unlabeled=len(splits.pool),
         repeated_test_examples=splits.exclusion.count,
         stages=result.stages,
-        learned_nothing=bool(
-            check_degenerate_predictions(report.verdicts.predictions, test.y, classes)
-        ),
+        learned_nothing=report.is_degenerate,
         **side_metrics,  # type: ignore[typeddict-item]
     )
     notes = [*result.teacher_notes, *(note for stage in result.stages for note in stage["notes"])]
     if copy_count := splits.validation_copy_count:
         notes.append(f"{copy_count:,} copies of training examples were excluded from validation.")
     diagnostics = [Diagnostic(note) for note in [*notes, *splits.warnings]]
+    diagnostics += check_false_positive_rate(report, experiment.threat.false_positive_rate)
     if splits.is_test_leaked:
         diagnostics.append(Diagnostic(_LEAKED_TEST_SET, is_failure=True))
     report = dataclasses.replace(

@@ -144,7 +144,7 @@ def load_examples(
     schema: Schema | None,
     input_shape: Sequence[int | None] = (),
     pixel_bounds: tuple[float, float] = (0.0, 1.0),
-    training_digests: TrainingIndex | None = None,
+    training_index: TrainingIndex | None = None,
     for_evaluation: bool,
     for_labeling: bool = False,
 ) -> LoadedExamples:
@@ -153,9 +153,9 @@ def load_examples(
     Args:
         schema: The model's schema, as far as it is known.
         input_shape: The model's input shape without the batch axis.
-        training_digests: `Splits.training_index` of the model.
+        training_index: `Splits.training_index` of the model.
         for_evaluation: Whether to prefer a split with labels, and to exclude the examples in
-            `training_digests` and copies of the source's own training split.
+            `training_index` and copies of the source's own training split.
         for_labeling: Whether to read the unlabeled split, else the training split, and never
             another. Without a table in `schema`, text and missing values are then accepted.
     """
@@ -208,7 +208,7 @@ def load_examples(
         return x, records
 
     x, records = encode_split(split, context.warnings)
-    index = (for_evaluation and training_digests) or TrainingIndex()
+    index = (for_evaluation and training_index) or TrainingIndex()
     for training_split in training_splits:
         if training_split.x.shape[1:] == split.x.shape[1:]:
             index += TrainingIndex.fit(encode_split(training_split, [])[1], training_split.labels)

@@ -105,8 +105,15 @@ def evaluate(
     context = Context(classifier, ResultCache(journal, classifier), seed, progress)
     runner = AttackRunner(context, x, threat)
 
-    failures = checks.check_class_order(runner.predictions, labels, names)
-    failures = failures or checks.check_degenerate_predictions(runner.predictions, labels, names)
+    detector = None
+    if attacked_class is not None:
+        detector = Detector.create(runner, labels, names, attacked_class)
+    defects = (
+        detector.check_degenerate_scores()
+        if detector
+        else checks.check_degenerate_predictions(runner.predictions, labels, names)
+    )
+    failures = checks.check_class_order(runner.predictions, labels, names) or defects
     diagnostics = [Diagnostic(message, is_failure=True) for message in failures]
     diagnostics += checks.check_decision_rule(runner)
     diagnostics += checks.check_labels(given_labels, names, is_inferred=classes is None)
@@ -120,9 +127,7 @@ def evaluate(
         diagnostics.append(Diagnostic("The checks were disabled by self_check=False.", True))
     # No further attack could make a degenerate model's accuracy meaningful.
     is_degenerate = bool(failures) and bool((labels >= 0).any())
-    detector = None
-    if attacked_class is not None:
-        detector = Detector.create(runner, labels, names, attacked_class)
+    if detector:
         if len(indices := detector.attacked_indices):
             runner, labels = AttackRunner(context, x.select(indices), threat), labels[indices]
         else:
@@ -175,6 +180,7 @@ def evaluate(
         device=hardware.describe_device(classifier.strategy),
         unsupported_layer=unsupported_layer,
         verdicts=verdicts,
+        is_degenerate=bool(defects),
     )
     if is_excluded.any():
         report = population.describe_exclusion(report, given_labels, is_excluded)

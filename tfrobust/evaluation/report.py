@@ -195,7 +195,7 @@ class Verdicts:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The content of `report.json`, and after a fresh evaluation the `verdicts`.
+    """The content of `report.json`, and after a fresh evaluation `verdicts` and `is_degenerate`.
 
     Accuracies are fractions. They are None where there were no labels or no attack.
     """
@@ -248,6 +248,7 @@ class Report:
     comparison: Comparison | None = dataclasses.field(default=None, repr=False)
     training: TrainingSummary | None = dataclasses.field(default=None, repr=False)
     verdicts: Verdicts | None = dataclasses.field(default=None, repr=False, compare=False)
+    is_degenerate: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     @property
     def trusted(self) -> bool:

@@ -126,7 +126,7 @@ class Evaluator:
             attacks=options.attacks,
             radii=radii,
             gammas=gammas,
-            edit_threat=threat.edit_threat or True,
+            edit_threat=threat.edit_threat or False,
             column_names=[column.name for column in columns for _ in column.features],
         ).with_threat_description(threat.description)
         if options.certify_sigma is None:

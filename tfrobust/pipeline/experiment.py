@@ -202,7 +202,7 @@ def prepare_experiment(
             "For several devices, pass network and teacher as .keras files, or strategy='single'."
         )
 
-    indexes = filter(None, (model.training_digests for model in user_models))
+    indexes = filter(None, (model.training_index for model in user_models))
     splits = load_splits(
         options,
         seed=options.seed,

@@ -138,7 +138,7 @@ def load_model_inputs(
         schema=model.schema,
         input_shape=model.input_shape,
         pixel_bounds=parse_pixel_bounds(options),
-        training_digests=model.training_digests if for_evaluation else None,
+        training_index=model.training_index if for_evaluation else None,
         for_evaluation=for_evaluation,
     )
     reference_data, has_reference = options.reference_data, options.reference_data is not None

@@ -28,7 +28,7 @@ class StoredModel:
     network: keras.Model
     schema: Schema | None = None
     threat: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    training_digests: TrainingIndex | None = None
+    training_index: TrainingIndex | None = None
     file_digest: str | None = None
     threshold: float | None = None
 
@@ -50,7 +50,7 @@ def save_model(path: Path, model: StoredModel) -> None:
     metadata = {**(schema.to_dict() if schema else {}), "threat": model.threat}
     if model.threshold is not None:
         metadata["threshold"] = model.threshold
-    index_arrays = (model.training_digests or TrainingIndex()).to_arrays()
+    index_arrays = (model.training_index or TrainingIndex()).to_arrays()
     networks.save(network, path, metadata, index_arrays)
 
 

@@ -75,7 +75,10 @@ class RunRecord:
             if self.contents.get(name) not in (digest, digest.partition(":")[0])
         ]
         # Inputs are compared by their digests, so that their files may move.
-        for name in sorted({*self.flags, *other.flags} - set(INPUT_FLAGS)):
+        names = {*self.flags, *other.flags} - set(INPUT_FLAGS)
+        if self.command == "evaluate" and self.format_version < 3:
+            names.discard("false_positive_rate")  # It was recorded, and had no effect.
+        for name in sorted(names):
             before, after = (record.flags.get(name, "not set") for record in (self, other))
             if before != after:
                 differences.append(f"--{name} was {before} and is {after}")

@@ -24,7 +24,7 @@ def save_teacher(
     directory: Path, network: keras.Model | None, logits: np.ndarray | None, splits: Splits
 ) -> None:
     if network is not None:
-        model = StoredModel(network, splits.schema, training_digests=splits.training_index)
+        model = StoredModel(network, splits.schema, training_index=splits.training_index)
         save_model(directory / "teacher.keras", model)
     elif logits is not None:
         with files.write_atomically(directory / "teacher.npz") as path:

@@ -4,7 +4,6 @@ The score of an input is the attacked class's logit minus the largest other one.
 predicts that class where the score is positive, so shifting the bias applies a threshold.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from scipy import special, stats
 from tfrobust import losses
 from tfrobust.data import Examples, Splits
 from tfrobust.data.indexed_array import IndexedArray
-from tfrobust.data.labels import split_stratified
+from tfrobust.data.splits import withhold_examples
 from tfrobust.networks.outputs import call_model
 from tfrobust.threats import Threat
 from tfrobust.training import negative_quantile
@@ -40,7 +39,7 @@ class Threshold(NamedTuple):
 
 def hold_out_examples(splits: Splits, false_positive_rate: float, seed: int) -> Splits:
     """Withholds up to a fifth of the labels, or of a table's larger pool, for the threshold."""
-    rng, target_count = np.random.default_rng(seed), _TARGET_ERROR_COUNT / false_positive_rate
+    target_count = _TARGET_ERROR_COUNT / false_positive_rate
     labeled, validation = splits.labeled, splits.validation
     label_count, pool_count = (
         max(int(min(target_count, _MAX_HELD_OUT_FRACTION * (len(used) + len(held))) - len(held)), 0)
@@ -51,26 +50,7 @@ def hold_out_examples(splits: Splits, false_positive_rate: float, seed: int) -> 
         label_count = 0
     else:
         pool_count = 0
-    kept_count = max(len(labeled) - label_count, len(splits.schema.classes))
-    kept, moved = split_stratified(labeled.y, np.arange(len(labeled)), kept_count, rng)
-    moved_pool, kept_pool = map(np.sort, np.split(rng.permutation(len(splits.pool)), [pool_count]))
-    withheld = labeled.select(moved)
-    kept_inputs = np.append(kept, len(labeled) + kept_pool)
-    input_groups, label_arrays = splits.fingerprint_parts
-    return dataclasses.replace(
-        splits,
-        labeled=labeled.select(kept),
-        validation=Examples(
-            validation.x + withheld.x,
-            np.append(validation.y, withheld.y),
-            np.append(validation.index, withheld.index),
-            np.append(validation.names, withheld.names),
-        ),
-        pool=splits.pool.select(kept_pool),
-        held_out=splits.held_out + splits.pool.select(moved_pool),
-        input_paths=None if splits.input_paths is None else splits.input_paths[kept_inputs],
-        fingerprint_parts=(input_groups, [*label_arrays, kept_inputs]),
-    )
+    return withhold_examples(splits, label_count, pool_count, seed)
 
 
 def _compute_scores(network: keras.Model, x: tf.Tensor, class_index: int) -> np.ndarray:
