@@ -10,6 +10,8 @@ import pytest
 
 import tfrobust
 from tfrobust import Report
+from tfrobust.config.options import ExperimentOptions
+from tfrobust.pipeline.experiment import prepare_experiment
 
 CLASS_NAMES = np.array(["<script>x</script>", "=1+1"])[np.arange(200) % 2]
 SHORT = {"steps": 30, "epsilon": 0.1, "attacks": "fgsm", "radii": [], "method": "pgd"}
@@ -124,6 +126,17 @@ def test_copies_of_training_rows_are_excluded_and_a_leaked_test_set_is_not_trust
     report = tfrobust.train(data=data, test=test, run_dir=tmp_path / "b", **SHORT)
     assert not report.trusted
     assert any("copy of a training example" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize(("method", "expected"), [("pgd", [0, 0, 1]), ("vat", [0, 1, 1])])
+def test_the_network_ignores_what_is_constant_in_the_rows_that_it_trains_on(method, expected):
+    rows = create_rows().assign(version=3, pooled=np.arange(200) // 190)
+    data = rows[["version", "pooled", "pay", "kind"]]
+    options = ExperimentOptions(data=data, label_column="kind", epsilon=0.1, method=method)
+    experiment = prepare_experiment(options)
+    x = experiment.splits.test.x[:]
+    logits = [experiment.network(x + change).numpy() for change in 99 * np.eye(4, 3, dtype="f")]
+    assert [(changed != logits[-1]).any() for changed in logits[:-1]] == expected
 
 
 def test_default_training_learns_a_rare_class(tmp_path):

@@ -189,6 +189,7 @@ def test_the_audit_prefers_finite_bounds_to_the_scored_rows(bounds, expected):
         LinearEstimator([1], -5), data, Linf(0.1, bounds=bounds), "fgsm", self_check=False
     )
     assert report.single_edit_accuracy == expected
+    assert ("range in the scored rows" in format_headline(report)) == (bounds != (0, 9))
 
 
 @pytest.mark.parametrize("max_cost", [1e5, 1e7])

@@ -191,7 +191,7 @@ def load_examples(
     table = schema.table
     if table is not None and not split.is_table:
         raise InputError("The model was trained on a table, and --data holds images.")
-    if table is None and split.is_table:
+    if table is None and isinstance(split.x, pd.DataFrame):
         group_name = normalize_name(options.group_column or "")
         frame = split.x.loc[:, [normalize_name(name) != group_name for name in split.x.columns]]
         table = (

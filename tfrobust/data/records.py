@@ -79,13 +79,17 @@ class Records:
         """
         if self.table is None:
             return np.full(len(self), np.inf)
+        columns = self.table.columns
         indices = sorted(
-            list_compared_columns(self.table),
-            key=lambda index, table=self.table: bool(table.columns[index].is_integer),
-        )[:_MAX_SURPRISAL_COLUMNS]
+            list_compared_columns(self.table), key=lambda i: bool(columns[i].is_integer)
+        )
+        indices = indices[:_MAX_SURPRISAL_COLUMNS]
         values = np.concatenate([chunk[:, indices] for chunk in self.values.iter_chunks()])
-        surprisals = (-np.log(_estimate_probabilities(column, counts)) for column in values.T)
-        return sum(s - np.minimum(s, _MAX_DEPENDENT_SURPRISAL) / 3 for s in surprisals)
+        total = np.zeros(len(self))
+        for column in values.T:
+            surprisal = -np.log(_estimate_probabilities(column, counts))
+            total += surprisal - np.minimum(surprisal, _MAX_DEPENDENT_SURPRISAL) / 3
+        return total
 
 
 def _get_unit(column: Column) -> float:

@@ -74,15 +74,14 @@ def check_exclusion(
 
 def describe_exclusion(report: Report, labels: np.ndarray, is_excluded: np.ndarray) -> Report:
     """Completes the report of examples whose `labels` were hidden where `is_excluded`."""
-    assert report.verdicts is not None
-    outcomes = (
-        get_outcomes(report, np.where(mask, labels, -1)) for mask in (~is_excluded, is_excluded)
-    )
-    report = report.with_diagnostics(*check_exclusion(*outcomes, float(is_excluded.mean())))
+    verdicts, masks = report.verdicts, (~is_excluded, is_excluded)
+    assert verdicts is not None
+    scored, excluded = (get_outcomes(report, np.where(mask, labels, -1)) for mask in masks)
+    report = report.with_diagnostics(*check_exclusion(scored, excluded, float(is_excluded.mean())))
     report = dataclasses.replace(report, excluded_examples=int(is_excluded.sum()))
     if report.stability is None or report.attacked_class is not None:
         return report
-    stable = report.verdicts.stable[~is_excluded]
+    stable = verdicts.stable[~is_excluded]
     intervals = report.intervals | {"stability": compute_interval(stable.sum(), len(stable))}
     return dataclasses.replace(report, stability=float(stable.mean()), intervals=intervals)
 

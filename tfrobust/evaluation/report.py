@@ -229,6 +229,7 @@ class Report:
     single_edit_accuracy: float | None = None  # under `attacked_class`, on that class's rows
     balanced_single_edit_accuracy: float | None = dataclasses.field(default=None, repr=False)
     single_edit_examples: int | None = dataclasses.field(default=None, repr=False)
+    single_edit_ranges_from_data: bool = dataclasses.field(default=False, repr=False)
     column_sensitivity: list[ColumnSensitivity] = dataclasses.field(
         default_factory=list, repr=False
     )

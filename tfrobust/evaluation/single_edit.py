@@ -26,6 +26,7 @@ _MAX_VALUE_COUNT, _MAX_THRESHOLD_COUNT = 32, 256
 class AuditPlan(NamedTuple):
     edit_threat: L0
     column_names: Sequence[str]  # one for each feature
+    has_data_ranges: bool  # whether the scored rows gave the end of some range
 
 
 def plan_audit(
@@ -39,9 +40,12 @@ def plan_audit(
         raise InputError(
             f"{len(names)} columns are named, but the rows have {x.shape[1]} features."
         )
+    low, high, scale = threat.limits
+    has_data_ranges = edit_threat is True and not isinstance(threat, L0)
+    has_data_ranges &= bool(np.any((scale > 0) & np.isinf(high - low)))
     if edit_threat is True:
         edit_threat = threat if isinstance(threat, L0) else _create_edit_threat(threat, x)
-    return AuditPlan(dataclasses.replace(edit_threat, epsilon=1), names)
+    return AuditPlan(dataclasses.replace(edit_threat, epsilon=1), names, has_data_ranges)
 
 
 def _create_edit_threat(threat: Ball, x: IndexedArray) -> L0:
@@ -176,6 +180,7 @@ def run_audit(runner: AttackRunner, labels: np.ndarray, plan: AuditPlan) -> dict
     mutable_columns = np.unique(columns[np.broadcast_to(edit_threat.limits[2] > 0, len(names))])
     ranking = mutable_columns[np.argsort(-flip_rates[mutable_columns], kind="stable")]
     return _describe_accuracy(robust_counts, counts, fractions) | {
+        "single_edit_ranges_from_data": plan.has_data_ranges,
         "column_sensitivity": [
             {"column": names[index], "flip_rate": float(flip_rates[index])} for index in ranking
         ],

@@ -25,6 +25,7 @@ from tfrobust.config.threat import (
 from tfrobust.config.training import TrainingConfig, has_encoder, resolve_training
 from tfrobust.data import DataOptions, Splits, load_splits
 from tfrobust.data.copies import TrainingIndex
+from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.evaluation.inputs import validate_inputs
 from tfrobust.networks.certified import build_certified_network
 from tfrobust.networks.outputs import call_model
@@ -131,15 +132,23 @@ def _load_teacher(value: object) -> StoredModel | StoredLogits | None:
 
 
 def _build_network(
-    name: str, preprocessing: str, sample: np.ndarray, class_count: int, ball: Ball
+    name: str,
+    preprocessing: str,
+    sample: np.ndarray,
+    class_count: int,
+    ball: Ball,
+    inputs: IndexedArray,
 ) -> keras.Model:
+    """`inputs` are all that the method trains on, and `sample` fits the normalisation."""
     if name != "certified":
-        return networks.build(name, sample, class_count, preprocessing)
+        return networks.build(name, sample, class_count, preprocessing, inputs.iter_chunks())
     if preprocessing != "standard":
         raise InputError("--network=certified has its own input encoding. Remove --preprocessing.")
     low, high, _ = ball.limits
     linf_epsilon = ball.epsilon if ball.norm == "linf" else 0.0
-    return build_certified_network(sample, class_count, linf_epsilon, (low.min(), high.max()))
+    return build_certified_network(
+        sample, class_count, linf_epsilon, (low.min(), high.max()), inputs.iter_chunks()
+    )
 
 
 def _adapt_model(model: keras.Model, flag: str, sample: np.ndarray, splits: Splits) -> keras.Model:
@@ -241,7 +250,8 @@ def prepare_experiment(
             preprocessing = presets.select_preprocessing(
                 options.preprocessing, name, sample.ndim == 2
             )
-            network = _build_network(name, preprocessing, sample, class_count, threat.ball)
+            inputs = splits.inputs if method.method_class.uses_unlabeled else splits.labeled.x
+            network = _build_network(name, preprocessing, sample, class_count, threat.ball, inputs)
         if attacked_index is not None:
             threshold.find_score_bias(network, sample, attacked_index)
         teacher = (

@@ -25,7 +25,8 @@ def format_single_edit_accuracy(report: Report) -> str:
     if value is None:
         return ""
     metric = "stability" if report.headline[1] is None else metric
-    return f"When any one mutable column takes any value of its range, {metric} is {value:.1%}."
+    extent = "its range" + (" in the scored rows" if report.single_edit_ranges_from_data else "")
+    return f"When any one mutable column takes any value of {extent}, {metric} is {value:.1%}."
 
 
 def format_audit(report: Report) -> list[str]:

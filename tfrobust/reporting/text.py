@@ -1,6 +1,8 @@
 """A report as text for the terminal. The page uses the same sentences."""
 
 import textwrap
+from collections.abc import Mapping
+from typing import Any
 
 from tfrobust.evaluation.report import Report, SplitMetrics, summarize_report
 from tfrobust.evaluation.suites import COMPLETE_SUITES
@@ -15,7 +17,8 @@ def format_percent(fraction: float | None) -> str:
 
 def get_split_metrics(report: Report) -> dict[str, SplitMetrics]:
     """Returns the rows of the accuracy table: the scored split and, after training, the others."""
-    name, training = report.split or "test", report.training or {}
+    name = report.split or "test"
+    training: Mapping[str, Any] = report.training or {}
     metrics = summarize_report(report)
     balanced = metrics | {
         "clean_accuracy": report.balanced_clean_accuracy,
@@ -128,7 +131,9 @@ def render_text(report: Report) -> str:
         ("balanced over classes", None if report.is_balanced else report.balanced_robust_accuracy),
         ("defence success rate", report.defence_success_rate),
         ("stability", report.stability),
-        ("under a single edit", report.single_edit_accuracy),
+        ("under a single edit, balanced", report.balanced_single_edit_accuracy)
+        if report.is_balanced
+        else ("under a single edit", report.single_edit_accuracy),
     ]
     for point in report.certified["curve"][::2] if report.certified else ():
         metrics.append((f"certified at L2 {point['radius']:g}", point["accuracy"]))
