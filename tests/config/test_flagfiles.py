@@ -31,7 +31,7 @@ def build_network(name, preprocessing):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_flagfile_resolves_to_its_own_values(name, monkeypatch):
-    monkeypatch.setattr(networks, "build", lambda name, _, __, kind: build_network(name, kind))
+    monkeypatch.setattr(networks, "build", lambda name, _, __, kind, ___: build_network(name, kind))
     values = parse_flagfile(name)
     options = TrainOptions(**values | {"data": DATA, "labels": 20})
     experiment = prepare_experiment(options)

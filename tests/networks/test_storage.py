@@ -27,7 +27,9 @@ def build_imputed_mlp():
 
 
 def test_saved_networks_load_with_keras_alone(tmp_path):
-    networks.save(build_imputed_mlp(), tmp_path / "imputed.keras", {}, np.uint64([1]))
+    networks.save(
+        build_imputed_mlp(), tmp_path / "imputed.keras", {}, {"0/digests": np.uint64([1])}
+    )
     for kind in ("standard", "per_image", "zca"):
         network = networks.build("wrn-10-1", IMAGES, 3, kind)
         networks.save(network, tmp_path / f"{kind}.keras", {"classes": ["é"]})

@@ -155,5 +155,6 @@ def test_a_report_of_the_first_release_loads_with_all_its_keys(tmp_path):
     report = Report.load(tmp_path / "report.json")
     content = report.to_dict()
     assert content["intervals"].pop("balanced_robust_accuracy")[0] < report.headline[1] == 0.6
+    assert content["intervals"].pop("balanced_clean_accuracy")[0] < report.balanced_clean_accuracy
     assert {key: content[key] for key in REPORT_0_1_0} == REPORT_0_1_0
     assert all("NOT TRUSTED" in output for output in render_both(report))

@@ -12,7 +12,7 @@ from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.tables import Column, TableEncoder
 
 _ROW_NUMBER_COLUMNS = ("index", "input", "unnamed: 0")  # Saving a table again changes these.
-_MAX_SURPRISAL_COLUMNS = 100
+_MAX_SURPRISAL_COLUMNS, _MAX_ROWS_PER_AXIS = 100, 20
 # Columns are correlated in their common values, so a third of this many nats is not counted.
 _MAX_DEPENDENT_SURPRISAL = 3.0
 
@@ -55,9 +55,11 @@ class Records:
         """Returns the unit of each compared column. It is empty for images."""
         if self.table is None:
             return np.zeros(0)
-        return np.array(
-            [_get_unit(self.table.columns[i]) for i in list_compared_columns(self.table)]
-        )
+        columns = [self.table.columns[i] for i in list_compared_columns(self.table)]
+        # Rows of few continuous columns lie close together, so they need a finer unit.
+        dimension = max(sum(c.categories is None and not c.is_integer for c in columns), 1)
+        magnification = max(len(self) ** (1 / dimension) / _MAX_ROWS_PER_AXIS, 1)
+        return np.array(list(map(_get_unit, columns))) / magnification
 
     def _iter_features(self, scale: np.ndarray) -> Iterator[np.ndarray]:
         if self.table is None:

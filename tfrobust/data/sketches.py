@@ -14,6 +14,7 @@ _NEIGHBOR_COUNT, _SAMPLE_SIZE = 8, 1000
 # Candidate limits of the distance ratio: nearest neighbor over the `_NEIGHBOR_COUNT`th nearest.
 _RATIO_LIMITS = np.array([1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
 _GAP_FACTOR, _EXCESS_FACTOR = 10, 5
+_MAX_CHANCE_COUNT = 2  # So few near neighbors occur by chance.
 _MAX_COPY_FRACTION = 0.9
 
 
@@ -53,13 +54,17 @@ def _select_ratio_limit(ratios: np.ndarray, own_ratios: np.ndarray, max_gap_limi
     def count_below(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
         return np.count_nonzero(values[:, None] < limits, axis=0)
 
-    counts = count_below(ratios, _RATIO_LIMITS)
-    expected_counts = (count_below(own_ratios, _RATIO_LIMITS) + 1) * len(ratios) / len(own_ratios)
-    all_ratios = np.append(ratios, own_ratios)
-    all_counts = count_below(all_ratios, _RATIO_LIMITS)
-    gap_counts = count_below(all_ratios, np.minimum(3 * _RATIO_LIMITS, 0.35)) - all_counts
-    has_gap = (all_counts > _GAP_FACTOR * gap_counts) & (max_gap_limit >= _RATIO_LIMITS)
-    scores = np.maximum(counts - _EXCESS_FACTOR * expected_counts - 2, counts * has_gap)
+    limits, gap_limits = _RATIO_LIMITS, np.minimum(3 * _RATIO_LIMITS, 0.35)
+    counts, own_counts = count_below(ratios, limits), count_below(own_ratios, limits)
+    gap_counts = count_below(ratios, gap_limits) - counts
+    own_gap_counts = count_below(own_ratios, gap_limits) - own_counts
+    min_counts = _GAP_FACTOR * (gap_counts + own_gap_counts) + _MAX_CHANCE_COUNT * (limits > 1e-3)
+    has_gap = (counts + own_counts > min_counts) & (limits <= max_gap_limit)
+    expected_counts = (own_counts + 1) * len(ratios) / len(own_ratios)
+    scores = np.maximum(
+        counts - _EXCESS_FACTOR * expected_counts - _MAX_CHANCE_COUNT,
+        (counts - _EXCESS_FACTOR * gap_counts) * has_gap,
+    )
     return float(_RATIO_LIMITS[scores.argmax()]) if scores.max() > 0 else 0.0
 
 

@@ -56,7 +56,7 @@ def save(
             archive.writestr(_METADATA_MEMBER, text)
             if index_arrays:
                 with archive.open(_INDEX_MEMBER, "w", force_zip64=True) as member:
-                    np.savez(member, allow_pickle=False, **index_arrays)
+                    np.savez_compressed(member, allow_pickle=False, **index_arrays)
 
 
 def _read_member(path: PathLike, name: str) -> bytes | None:

@@ -86,6 +86,7 @@ def _score_trial(experiment: Experiment, attacks: AttackList, result: TrialResul
         jit_compile=experiment.options.get_jit_compile(),
         attacked_class=experiment.threat.find_attacked_index(splits.schema.classes),
         edit_threat=False,
+        exclude_training=False,
     )
     assert report.verdicts is not None
     return dataclasses.replace(
