@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {path.name: path.read_text("utf-8") for path in PATHS}
 GROUPS = {name: importlib.import_module(f"tfrobust.cli.{name}").GROUPS for name in cli.COMMANDS}
-PAGES_WITH_OWN_TESTS = ("auditing.md", "photographs.md", "serving.md")
+PAGES_WITH_OWN_TESTS = ("auditing.md", "labeling.md", "masks_and_signals.md", "serving.md")
 # Only the amount of work is overridden, so that a wrong flag in an example fails.
 SHORT_FLAGS = {
     "train": "--steps=2 --attacks=none --examples=2 --certify_samples=20",

@@ -17,7 +17,8 @@ from tfrobust.data.options import DataOptions
 from tfrobust.evaluation import checks
 from tfrobust.runs.model_file import StoredModel, save_model
 
-PAGE = (Path(__file__).parents[2] / "docs/auditing.md").read_text("utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = "".join((DOCS / name).read_text("utf-8") for name in ("auditing.md", "masks_and_signals.md"))
 FOREST_EXAMPLE, MASK_EXAMPLE, SIGNAL_EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 SHORT_FLAGS = "--attacks=fgsm --radii= --attack_gammas="
 
