@@ -17,7 +17,7 @@ import tfrobust
 from tfrobust.utils import hardware
 
 PEER_STEPS = flags.DEFINE_integer("peer_steps", 4000, "Training steps of PASS in PyTorch.")
-OUR_STEPS = flags.DEFINE_integer("our_steps", 360, "--steps of the default method.")
+OUR_STEPS = flags.DEFINE_integer("our_steps", 260, "--steps of the default method.")
 PEER_COMPILES = flags.DEFINE_bool("peer_compiles", False, "Use torch.compile.")
 LABEL_COUNT, TEST_COUNT = 1000, 2000
 
