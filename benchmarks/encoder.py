@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from tfrobust.networks import encoders
+from tfrobust.modalities.images import encoders
 
 IMAGE_COUNT = 64
 MIN_COSINE_SIMILARITY = 0.99

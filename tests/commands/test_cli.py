@@ -13,7 +13,7 @@ import pytest
 import tfrobust
 from tfrobust import cli, methods
 from tfrobust.cli import evaluate, flags, predict, train, tune
-from tfrobust.config.options import MethodOptions
+from tfrobust.experiments.options import MethodOptions
 from tfrobust.utils.fields import get_option_specs
 
 

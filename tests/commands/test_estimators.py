@@ -1,5 +1,6 @@
 """Models that tfrobust did not train: the estimator that is audited, and the threat's units."""
 
+import types
 from pathlib import Path
 
 import joblib
@@ -22,12 +23,12 @@ from sklearn.pipeline import make_pipeline
 
 import tfrobust
 from tfrobust import InputError
-from tfrobust.attacks.trees import read_trees
 from tfrobust.commands.evaluate import EvaluateOptions
-from tfrobust.config.threat import resolve_threat
 from tfrobust.data.schema import Schema
 from tfrobust.evaluation import predict_logits
-from tfrobust.pipeline import stored_model
+from tfrobust.experiments import stored_model
+from tfrobust.experiments.threat import resolve_threat
+from tfrobust.models.trees import read_trees
 from tfrobust.runs.model_file import StoredModel, save_model
 from tfrobust.threats import Linf
 
@@ -59,7 +60,9 @@ def load_inputs(**keywords):
 
 def load_threat(**keywords):
     options, _, examples = load_inputs(**keywords)
-    return resolve_threat(options, examples.table)
+    ball = resolve_threat(options, examples.modality).ball
+    audits = examples.modality.list_analyses(options)
+    return types.SimpleNamespace(ball=ball, edit_threat=audits[0].edit_threat if audits else None)
 
 
 def encode_columns(names, classifier, handle_unknown="ignore", remainder="passthrough"):
@@ -251,7 +254,7 @@ def test_categories_of_a_data_frame_and_of_the_reference_are_edits():
     rows = x.assign(y=y).astype({"shop": str})
     for data in (x.assign(y=y), rows[::4]):
         _, model, examples = load_inputs(data=data, reference_data=rows)
-        assert examples.table.columns[0].categories[-3:] == ["a", "b", "c"]
+        assert examples.modality.table.columns[0].categories[-3:] == ["a", "b", "c"]
         expected = estimator.predict_proba(x.loc[data.index])
         np.testing.assert_array_equal(model.network.predict_proba(examples.x[:]), expected)
 
@@ -262,7 +265,7 @@ def test_an_empty_cell_is_an_edit_only_if_the_estimator_accepts_it():
         (impute.SimpleImputer(), ["imputed"]), remainder="passthrough"
     )
     write_files(make_pipeline(transformer, linear_model.LogisticRegression()), x, x.imputed > 19)
-    assert load_inputs()[2].table.features == ["imputed", "imputed is missing", "required"]
+    assert load_inputs()[2].modality.table.features == ["imputed", "imputed is missing", "required"]
 
 
 def write_fraud_files():
@@ -325,7 +328,7 @@ def test_the_report_names_the_units_and_their_source():
 
 def test_reference_data_is_refused_where_it_would_be_ignored():
     write_fraud_files()
-    schema = Schema(["fraud", "ok"], load_inputs(model="model.keras")[2].table)
+    schema = Schema(["fraud", "ok"], load_inputs(model="model.keras")[2].modality)
     save_model(Path("own.keras"), StoredModel(keras.saving.load_model("model.keras"), schema))
     with pytest.raises(InputError, match="Remove --reference_data"):
         load_inputs(model="own.keras", reference_data="rows.csv")

@@ -11,7 +11,8 @@ from PIL import Image
 import tfrobust
 from tfrobust import data
 from tfrobust.data.schema import Schema
-from tfrobust.data.tables import TableEncoder
+from tfrobust.modalities.tables.encoder import TableEncoder
+from tfrobust.modalities.tables.modality import TableModality
 from tfrobust.runs.model_file import load_model, save_model
 from tfrobust.runs.record import RunRecord
 from tfrobust.utils.errors import InputError
@@ -151,7 +152,7 @@ def test_filled_in_rows_join_their_pool_without_the_row_number(tmp_path):
     table = pd.read_csv(path, dtype=str)
     table.assign(label=table["country"].eq("uk")).to_csv(path, index=False)
     splits = data.load_splits(data.DataOptions(data=path, unlabeled=pool_path))
-    columns = splits.schema.table.columns
+    columns = splits.schema.modality.table.columns
     assert [column.name for column in columns] == ["amount", "rate", "country"]
     assert len(columns[2].categories) == 3
     assert len(splits.test) == 3
@@ -191,7 +192,7 @@ def test_a_second_round_omits_the_labeled_rows_and_keeps_the_frequencies(tmp_pat
     first.assign(label=np.arange(50) % 2).to_csv(path, index=False)
     model_path = save_linear_model(tmp_path / "model.keras")
     model = load_model(model_path)
-    schema = Schema(["0", "1"], TableEncoder.fit([first[["a", "b"]]], []))
+    schema = Schema(["0", "1"], TableModality(TableEncoder.fit([first[["a", "b"]]], [])))
     save_model(model_path, dataclasses.replace(model, schema=schema))
     RunRecord("train", {"data": str(path)}, {}).save(tmp_path)
 

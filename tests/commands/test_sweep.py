@@ -6,7 +6,7 @@ import pytest
 
 from tfrobust import InputError, Report
 from tfrobust.commands.train import TrainOptions
-from tfrobust.config.grid import list_settings
+from tfrobust.experiments.grid import list_settings
 from tfrobust.utils.fields import get_option_specs
 
 SPECS = get_option_specs(TrainOptions)

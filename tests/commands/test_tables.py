@@ -10,8 +10,8 @@ import pytest
 
 import tfrobust
 from tfrobust import Report
-from tfrobust.config.options import ExperimentOptions
-from tfrobust.pipeline.experiment import prepare_experiment
+from tfrobust.experiments.options import ExperimentOptions
+from tfrobust.experiments.plan import resolve_plan
 
 CLASS_NAMES = np.array(["<script>x</script>", "=1+1"])[np.arange(200) % 2]
 SHORT = {"steps": 30, "epsilon": 0.1, "attacks": "fgsm", "radii": [], "method": "pgd"}
@@ -133,9 +133,9 @@ def test_the_network_ignores_what_is_constant_in_the_rows_that_it_trains_on(meth
     rows = create_rows().assign(version=3, pooled=np.arange(200) // 190)
     data = rows[["version", "pooled", "pay", "kind"]]
     options = ExperimentOptions(data=data, label_column="kind", epsilon=0.1, method=method)
-    experiment = prepare_experiment(options)
-    x = experiment.splits.test.x[:]
-    logits = [experiment.network(x + change).numpy() for change in 99 * np.eye(4, 3, dtype="f")]
+    plan = resolve_plan(options)
+    x = plan.splits.test.x[:]
+    logits = [plan.network(x + change).numpy() for change in 99 * np.eye(4, 3, dtype="f")]
     assert [(changed != logits[-1]).any() for changed in logits[:-1]] == expected
 
 

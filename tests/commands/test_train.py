@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import tfrobust
 from tfrobust import Report, methods
-from tfrobust.pipeline import callbacks
+from tfrobust.experiments import callbacks
 
 SHORT = "--network=mlp --steps=20 --examples=20 --precision=float32 --attacks=none"
 
@@ -75,7 +75,7 @@ def test_hidden_labels_change_nothing_and_changed_data_is_noticed(digits, tmp_pa
     options["test"] = digits[0][-20:], digits[1][-20:]
     tfrobust.train(data=(x, y), run_dir=tmp_path / "a", **options)
     visible = pd.read_csv(tmp_path / "a/split.csv").query("split == 'labeled'").input - 1
-    load_splits = tfrobust.pipeline.experiment.load_splits
+    load_splits = tfrobust.pipeline.plan.load_splits
 
     def load_with_wrong_hidden_labels(*arguments, **keywords):
         splits = load_splits(*arguments, **keywords)
@@ -84,7 +84,7 @@ def test_hidden_labels_change_nothing_and_changed_data_is_noticed(digits, tmp_pa
         return splits
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tfrobust.pipeline.experiment, "load_splits", load_with_wrong_hidden_labels)
+        patch.setattr(tfrobust.pipeline.plan, "load_splits", load_with_wrong_hidden_labels)
         report = tfrobust.train(data=(x, y), run_dir=tmp_path / "b", **options)
     np.testing.assert_array_equal(load_weights(tmp_path / "a"), load_weights(tmp_path / "b"))
     expected = load_report(tmp_path / "a").training["train"]["clean_accuracy"]

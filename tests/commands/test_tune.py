@@ -14,12 +14,13 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 
 import tfrobust
 from tfrobust.commands import tune
-from tfrobust.config.method import resolve_method
 from tfrobust.evaluation.report import Verdicts
-from tfrobust.pipeline.experiment import prepare_experiment
+from tfrobust.experiments.method import resolve_method
+from tfrobust.experiments.plan import resolve_plan
+from tfrobust.experiments.tuning import oracle, pruning, scores, space, trials
+from tfrobust.modalities.images.modality import ImageModality
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.training import teachers
-from tfrobust.tuning import oracle, pruning, scores, space, trials
 
 SMALL = {"network": "mlp", "steps": 15, "labels": 100, "attacks": "fgsm", "precision": "float32"}
 
@@ -51,9 +52,9 @@ def test_a_constant_model_never_wins_and_the_callers_network_is_unchanged(
     train_network, network = trials.train_network, build_test_network(activation="softmax")
     initial_weights = network.get_weights()
 
-    def train_then_collapse(experiment, run, **keywords):
-        result = train_network(experiment, run, **keywords)
-        if experiment.options.unlabeled_weight == 0.3:
+    def train_then_collapse(plan, run, **keywords):
+        result = train_network(plan, run, **keywords)
+        if plan.options.unlabeled_weight == 0.3:
             network.set_weights([0 * weight for weight in initial_weights])
         return result
 
@@ -83,11 +84,11 @@ def test_unlabeled_examples_reduce_the_scores_variance_without_bias():
 def test_a_search_resumes_shows_diverged_trials_and_gives_a_flagfile(run_cli, monkeypatch):
     train_network, started = trials.train_network, []
 
-    def interrupt_third_trial(experiment, run, **keywords):
+    def interrupt_third_trial(plan, run, **keywords):
         started.append(run.path.name)
         if len(started) == 3:
             raise tfrobust.RunError("Stopped.")
-        return train_network(experiment, run, **keywords)
+        return train_network(plan, run, **keywords)
 
     monkeypatch.setattr(trials, "train_network", interrupt_third_trial)
     flags = [f"--{name}={value}" for name, value in SMALL.items()]
@@ -134,13 +135,13 @@ def test_trials_share_one_trace_and_equal_separate_runs(method, tmp_path, monkey
         traces.append(type(model.method))
         return compute_gradients(model, data)
 
-    def record_weights(experiment, attacks, result):
-        weights.append(experiment.network.get_weights())
+    def record_weights(plan, attacks, result):
+        weights.append(plan.network.get_weights())
         return dataclasses.replace(result, status="ok", score=0.5)
 
     monkeypatch.setattr(tfrobust.RobustModel, "_compute_gradients", count_traces)
     monkeypatch.setattr(trials, "_score_trial", record_weights)
-    base = prepare_experiment(tune.TuneOptions(method=method, optimizer="sgd", **SMALL), 0.2)
+    base = resolve_plan(tune.TuneOptions(method=method, optimizer="sgd", **SMALL), 0.2)
     dimensions, search = list_dimensions(method), RunDirectory(tmp_path)
     runner = trials.TrialRunner(base, "fgsm", stops_early=False)
     for position in (0.3, 0.9):
@@ -168,15 +169,15 @@ def test_trials_share_one_trace_and_equal_separate_runs(method, tmp_path, monkey
     ],
 )
 def test_a_trial_stops_at_a_rung_unless_it_is_in_the_top_third(other_scores, step, is_stopped):
-    experiment = types.SimpleNamespace(config=types.SimpleNamespace(steps=100))
+    plan = types.SimpleNamespace(config=types.SimpleNamespace(steps=100))
     history = [{"step": t, "validation/score": 0.5} for t in range(5, step + 1, 5)]
     with pytest.raises(pruning.TrialPrunedError) if is_stopped else contextlib.nullcontext():
-        pruning.SuccessiveHalving(experiment, other_scores).check_history(history)
+        pruning.SuccessiveHalving(plan, other_scores).check_history(history)
 
 
 def test_a_stopped_trials_score_is_comparable_with_final_scores():
-    experiment = types.SimpleNamespace(config=types.SimpleNamespace(steps=100))
-    estimate = pruning.SuccessiveHalving(experiment, []).estimate_final_score
+    plan = types.SimpleNamespace(config=types.SimpleNamespace(steps=100))
+    estimate = pruning.SuccessiveHalving(plan, []).estimate_final_score
     history = [{"step": 10, "validation/score": 0.5}]
     assert estimate(history, [([0.6, 0.7], 0.9), ([0.6, 0.6], 0.7)]) == pytest.approx(0.7)
     assert estimate(history, [([0.7], 0.3)]) == pytest.approx(0.1)
@@ -198,7 +199,7 @@ def test_a_teacher_of_fixed_logits_is_fitted_once(tmp_path, monkeypatch):
         contexts.append(context)
         return teachers.TeacherOutput(logits=np.zeros((len(context.splits.inputs), 10), "f"))
 
-    monkeypatch.setitem(teachers.TEACHERS, "consistency", fit_uniform_teacher)
+    monkeypatch.setitem(ImageModality.teachers, "consistency", fit_uniform_teacher)
     result = tfrobust.tune(run_dir=tmp_path, trials=3, **SMALL)
     assert (len(contexts), len(result.trials)) == (1, 3)
 

@@ -9,8 +9,8 @@ import pytest
 from tfrobust import methods, networks
 from tfrobust.cli import flags, train
 from tfrobust.commands.train import TrainOptions
-from tfrobust.pipeline.evaluation import validate_report_options
-from tfrobust.pipeline.experiment import prepare_experiment
+from tfrobust.experiments.evaluation import validate_report_options
+from tfrobust.experiments.plan import resolve_plan
 
 FLAGS = Path(__file__).parents[2] / "flags"
 PATHS = [path for path in sorted(FLAGS.rglob("*.cfg")) if path.stem != "base"]
@@ -34,11 +34,11 @@ def test_each_flagfile_resolves_to_its_own_values(name, monkeypatch):
     monkeypatch.setattr(networks, "build", lambda name, _, __, kind, ___: build_network(name, kind))
     values = parse_flagfile(name)
     options = TrainOptions(**values | {"data": DATA, "labels": 20})
-    experiment = prepare_experiment(options)
-    validate_report_options(options, experiment.threat)
-    assert isinstance(experiment.create_method(), methods.Method)
-    for flag in values.keys() & experiment.config.flags.keys() - {"decay_at"}:
-        assert experiment.config.flags[flag] == str(values[flag]).lower()
+    plan = resolve_plan(options)
+    validate_report_options(options, plan.threat)
+    assert isinstance(plan.create_method(), methods.Method)
+    for flag in values.keys() & plan.config.flags.keys() - {"decay_at"}:
+        assert plan.config.flags[flag] == str(values[flag]).lower()
 
 
 def test_overrides_and_base_files_give_the_papers_settings():

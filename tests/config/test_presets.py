@@ -4,10 +4,18 @@ import pytest
 
 from tfrobust import methods
 from tfrobust.commands.train import TrainOptions
-from tfrobust.config.presets import PRESETS, select_preset
-from tfrobust.config.training import has_encoder, resolve_training
 from tfrobust.data import DataOptions, load_splits
+from tfrobust.experiments.method import resolve_method
+from tfrobust.experiments.training_config import resolve_training
+from tfrobust.modalities.images import presets as image_presets
+from tfrobust.modalities.images.presets import select_preset
+from tfrobust.modalities.tables import presets as table_presets
 from tfrobust.utils import hardware
+
+PRESETS = image_presets.PRESETS | {
+    "rows": table_presets.PRESETS["rows"],
+    "certified_rows": table_presets.PRESETS["certified"],
+}
 
 
 def build_batch_norm_network(shape, first_layer):
@@ -17,8 +25,6 @@ def build_batch_norm_network(shape, first_layer):
 @pytest.mark.parametrize(
     ("shape", "first_layer", "has_gpu", "expected"),
     [
-        ((36,), None, False, "rows"),
-        ((36,), keras.layers.Dense(4), True, "rows"),
         ((40, 1, 1), None, False, "small_images"),
         ((28, 28, 1), None, True, "convnet_student"),
         ((32, 32, 3), None, False, "convnet_student"),
@@ -40,8 +46,19 @@ def test_the_preset_follows_from_data_network_and_device(
 
 def test_the_preset_follows_from_the_encoder_and_the_method():
     assert select_preset((64, 64, 3), None, methods.SelfTraining, True) is PRESETS["photographs"]
-    assert select_preset((64, 64, 3), None, methods.Certified, True) is PRESETS["certified_images"]
-    assert select_preset((36,), None, methods.Certified, False) is PRESETS["certified_rows"]
+    assert select_preset((64, 64, 3), None, methods.Certified, True) is PRESETS["certified"]
+
+
+@pytest.mark.parametrize(
+    ("method_class", "name"),
+    [(methods.SelfTraining, "rows"), (methods.Certified, "certified_rows")],
+)
+def test_the_preset_of_rows_follows_from_the_method_alone(method_class, name, row_splits):
+    network = build_batch_norm_network((4,), keras.layers.Dense(4))
+    assert (
+        row_splits.modality.select_preset(row_splits, TrainOptions(), method_class, network)
+        is PRESETS[name]
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,12 +67,20 @@ def test_the_preset_follows_from_the_encoder_and_the_method():
 def test_a_reused_teacher_keeps_the_preset_of_photographs(teacher, expected):
     x = np.random.default_rng(0).integers(256, size=(20, 64, 64, 3), dtype=np.uint8)
     photographs = load_splits(DataOptions(data=(x, np.arange(20) % 2)))
-    assert has_encoder(TrainOptions(teacher=teacher), photographs) == expected
+    options = TrainOptions(teacher=teacher)
+    preset = photographs.modality.select_preset(photographs, options, methods.SelfTraining, None)
+    assert (preset.network == "photo") == expected
 
 
 @pytest.fixture(scope="module")
 def splits():
     x = np.random.default_rng(0).random((60_000, 2, 2, 1), np.float32)
+    return load_splits(DataOptions(data=(x, np.arange(len(x)) % 2), labels=1000))
+
+
+@pytest.fixture(scope="module")
+def row_splits(splits):
+    x = np.random.default_rng(0).random((60_000, 4), np.float32)
     return load_splits(DataOptions(data=(x, np.arange(len(x)) % 2), labels=1000))
 
 
@@ -65,7 +90,7 @@ EXPECTED_FLAGS = {
     "convnet_student": "steps=1600 teacher_steps=2400 optimizer=muon attack_steps=3 overshoot=1.2",
     "small_images": "network=mlp beta=0.0",
     "photographs": "network=photo optimizer=muon attack_steps=1 crop=0.125",
-    "certified_images": "network=certified teacher_steps=6000",
+    "certified": "network=certified teacher_steps=6000",
     "certified_rows": "network=certified",
     "deep_cpu": "steps=4000 optimizer=sgd learning_rate=0.1 crop=0.125 beta=5.0 overshoot=1.0",
     "deep_gpu": "network=wrn-16-4-silu unlabeled_batch=240 averaging=0.999 weight_decay=0.0005",
@@ -74,12 +99,15 @@ EXPECTED_FLAGS = {
 
 def resolve_flags(splits, preset, is_built_in=True, **options):
     options = TrainOptions(flip=False, **options)
-    flags = resolve_training(options, PRESETS[preset], splits, is_built_in).flags
+    flags = resolve_training(
+        options, resolve_method(options), PRESETS[preset], splits, is_built_in
+    ).flags
     return {f"{name}={value}" for name, value in flags.items()}
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_each_preset_resolves_to_its_documented_defaults(preset, splits):
+def test_each_preset_resolves_to_its_documented_defaults(preset, splits, row_splits):
+    splits = row_splits if preset.endswith("rows") else splits
     assert set(EXPECTED_FLAGS[preset].split()) <= resolve_flags(splits, preset)
 
 
@@ -88,9 +116,11 @@ def test_a_baseline_keeps_its_own_defaults(splits):
     assert resolve_flags(splits, "convnet_student", method="pgd") == expected
 
 
-def test_requested_options_a_short_schedule_and_a_users_network_change_the_defaults(splits):
-    assert {"beta=2", "averaging=0"} <= resolve_flags(splits, "rows", beta=2, averaging=0)
-    assert "beta=6.0" in resolve_flags(splits, "rows", attacked_class="1")
+def test_requested_options_a_short_schedule_and_a_users_network_change_the_defaults(
+    splits, row_splits
+):
+    assert {"beta=2", "averaging=0"} <= resolve_flags(row_splits, "rows", beta=2, averaging=0)
+    assert "beta=6.0" in resolve_flags(row_splits, "rows", attacked_class="1")
     assert {"learning_rate=0.005", "overshoot=1.0"} <= resolve_flags(splits, "images", steps=500)
     expected = {"learning_rate=0.016", "attack_steps=1"}
     assert expected <= resolve_flags(splits, "convnet_student", steps=500)

@@ -5,10 +5,12 @@ import pandas as pd
 import pytest
 
 from tfrobust import InputError
-from tfrobust.config.threat import fill_default_radius, resolve_threat
-from tfrobust.config.threat_options import ThreatOptions
-from tfrobust.data.schema import Schema
-from tfrobust.data.tables import TableEncoder
+from tfrobust.evaluation.criteria import Evasion
+from tfrobust.experiments.threat import fill_default_radius, resolve_threat
+from tfrobust.modalities.images.modality import ImageModality
+from tfrobust.modalities.tables.encoder import TableEncoder
+from tfrobust.modalities.tables.modality import TableModality
+from tfrobust.threats.options import ThreatOptions
 
 FRAME = pd.DataFrame(
     {
@@ -19,11 +21,18 @@ FRAME = pd.DataFrame(
     }
 )
 # Features: items, amount, amount is missing, country=a, country=b, country=c, age.
-SCHEMA = Schema(["fraud", "honest"], TableEncoder.fit([FRAME], []))
+TABLE = TableEncoder.fit([FRAME], [])
 
 
-def resolve_options(table=SCHEMA.table, **options):
-    return resolve_threat(fill_default_radius(ThreatOptions(**options), None), table)
+def resolve_edit_threat(table=TABLE, **options):
+    analyses = TableModality(table).list_analyses(
+        fill_default_radius(ThreatOptions(**options), None)
+    )
+    return analyses[0].edit_threat if analyses else None
+
+
+def resolve_options(table=TABLE, **options):
+    return resolve_threat(fill_default_radius(ThreatOptions(**options), None), TableModality(table))
 
 
 def test_column_options_become_masks_over_the_features():
@@ -49,14 +58,14 @@ def test_l0_takes_the_training_range_where_bounds_leave_an_end_open():
     low, high, scale = ball.limits
     assert (low[:2].tolist(), high[:2].tolist()) == ([1, 0], [5, 9])
     assert scale.tolist() == [1, 1, 0, 1, 1, 1, 0]
-    x = SCHEMA.table.encode(FRAME)
-    x_adv = SCHEMA.table.encode(FRAME.assign(amount=7.0, country="b"))
+    x = TABLE.encode(FRAME)
+    x_adv = TABLE.encode(FRAME.assign(amount=7.0, country="b"))
     assert ball.count_edits(x, x_adv).tolist() == [2, 1, 2, 2]
     assert ball.contains(x, x_adv, 2).all()
 
 
 def test_the_single_edit_threat_keeps_frozen_columns_and_can_change_text():
-    threat = resolve_options(epsilon="0.1,items=0", frozen="age").edit_threat
+    threat = resolve_edit_threat(epsilon="0.1,items=0", frozen="age")
     assert (threat.epsilon, threat.scale.tolist()) == (1, [0, 1, 0, 1, 1, 1, 0])
 
 
@@ -70,9 +79,9 @@ def test_the_single_edit_threat_keeps_frozen_columns_and_can_change_text():
 )
 def test_only_a_frozen_column_is_described_as_never_changing(options, ending):
     table = TableEncoder.fit([FRAME.assign(version=3)], [])
-    config = resolve_options(table, **{"epsilon": 1, "frozen": "age"} | options)
-    assert config.description.endswith(ending)
-    assert [limit[-1] for limit in config.edit_threat.limits] == [0, 6, 1]
+    options = {"epsilon": 1, "frozen": "age"} | options
+    assert resolve_options(table, **options).description.endswith(ending)
+    assert [limit[-1] for limit in resolve_edit_threat(table, **options).limits] == [0, 6, 1]
 
 
 def test_a_radius_on_categories_alone_is_refused_with_the_flags_of_l0():
@@ -93,17 +102,17 @@ def test_free_text_is_no_category(text_columns):
 
 
 def test_a_table_without_stored_ranges_needs_bounds_under_l0_only():
-    columns = [dataclasses.replace(c, minimum=None, maximum=None) for c in SCHEMA.table.columns]
-    assert resolve_options(TableEncoder(columns), epsilon=0.1).edit_threat is None
+    columns = [dataclasses.replace(c, minimum=None, maximum=None) for c in TABLE.columns]
+    assert resolve_edit_threat(TableEncoder(columns), epsilon=0.1) is None
     with pytest.raises(InputError, match="--bounds=items=LOW:HIGH"):
         resolve_options(TableEncoder(columns), norm="l0", epsilon=1)
 
 
 def test_the_attacked_class_is_found_by_name():
     config = resolve_options(epsilon=0.1, attacked_class="honest")
-    assert (config.find_attacked_index(SCHEMA.classes), config.false_positive_rate) == (1, 0.01)
+    assert config.criterion == Evasion("honest", 0.01)
     with pytest.raises(InputError, match="fraud"):
-        resolve_options(epsilon=0.1, attacked_class="frau").find_attacked_index(SCHEMA.classes)
+        resolve_options(epsilon=0.1, attacked_class="frau").criterion.find_class_index(["fraud"])
 
 
 @pytest.mark.parametrize(
@@ -116,11 +125,16 @@ def test_the_attacked_class_is_found_by_name():
         ({"decrease_only": "agee"}, "no column 'agee'"),
         ({"norm": "l0", "epsilon": 0.5}, "number of edited columns"),
         ({"norm": "l0", "epsilon": "age=1"}, "number of edited columns"),
-        ({"norm": "l0", "table": None}, "tables only"),
-        ({"increase_only": "age", "table": None}, "tables only"),
         ({"false_positive_rate": 0.1}, "needs --attacked_class"),
     ],
 )
 def test_contradictory_options_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         resolve_options(**{"epsilon": 1} | options)
+
+
+def test_the_options_of_rows_are_refused_for_images():
+    with pytest.raises(InputError, match="--norm=l0 is for tables only"):
+        resolve_threat(ThreatOptions(norm="l0", epsilon=1), ImageModality())
+    with pytest.raises(InputError, match="--increase_only is for tables only"):
+        ImageModality.validate_options(ThreatOptions(increase_only="age"))

@@ -3,20 +3,20 @@ import pandas as pd
 import pytest
 
 from tfrobust import InputError
-from tfrobust.config.options import ThreatOptions
-from tfrobust.config.threat import fill_default_radius, resolve_threat
 from tfrobust.data import DataOptions, load_splits
+from tfrobust.experiments.options import ThreatOptions
+from tfrobust.experiments.threat import fill_default_radius, resolve_threat
 
 INDEX = np.arange(40)
 ROWS = pd.DataFrame(
     {"size": INDEX / 7, "mass": INDEX**2 / 3, "town": np.array(["a", "b"])[INDEX % 2], "flat": 1}
 )
-TABLE = load_splits(DataOptions(data=(ROWS, INDEX % 2))).schema.table
-SIZE, MASS = (column.deviation for column in TABLE.columns[:2])
+MODALITY = load_splits(DataOptions(data=(ROWS, INDEX % 2))).modality
+SIZE, MASS = (column.deviation for column in MODALITY.table.columns[:2])
 
 
 def resolve_ball(**options):
-    return resolve_threat(fill_default_radius(ThreatOptions(**options), None), TABLE).ball
+    return resolve_threat(fill_default_radius(ThreatOptions(**options), None), MODALITY).ball
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_all_splits_share_one_pixel_scale(convert, high, write_npz):
 def test_integer_pixels_above_255():
     options = DataOptions(data=(np.int32(X) * 16, Y))
     splits = load_splits(options)
-    assert (splits.schema.pixel_max, "12-bit" in splits.warnings[0]) == (4095, True)
+    assert (splits.modality.pixel_max, "12-bit" in splits.warnings[0]) == (4095, True)
     np.testing.assert_allclose(splits.test.x[:], X[splits.test.index], atol=1)
     splits_in_bounds = load_splits(options, pixel_bounds=(0, 5000))
     np.testing.assert_array_equal(splits_in_bounds.test.x[:], X[splits.test.index] * 16.0)
@@ -134,7 +134,7 @@ def test_image_size_limit():
 def test_flat_float32_rows_are_not_copied():
     x = np.float32(X).reshape(100, -1)
     splits = load_splits(DataOptions(data=(x, Y)))
-    assert not splits.has_named_columns
+    assert splits.modality.table.columns[0].name == "0"
     assert np.shares_memory(splits.labeled.x._stores[0], x)
 
 

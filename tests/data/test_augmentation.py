@@ -3,7 +3,7 @@ import tensorflow as tf
 
 from tfrobust.data import Augmentation
 from tfrobust.data.indexed_array import as_indexed_array
-from tfrobust.data.symmetry import is_flip_invariant
+from tfrobust.modalities.images.symmetry import is_flip_invariant
 from tfrobust.utils.rng import StatelessRng
 
 

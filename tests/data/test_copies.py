@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from tfrobust import migrations
 from tfrobust.data import DataOptions, SourceOptions, load_examples, load_splits
 from tfrobust.data.copies import TrainingIndex
 
@@ -141,7 +142,9 @@ def test_similar_images_are_no_copies(digits):
 def test_the_index_of_release_0_2_0_excludes_equal_examples():
     rows = create_rows(100)
     splits = split_data(rows)
-    index = TrainingIndex.from_arrays({"0/digests": splits.training_index.parts[0].digests})
+    index = TrainingIndex.from_arrays(
+        migrations.upgrade_digests(splits.training_index.parts[0].digests.tobytes())
+    )
     examples = load_examples(
         SourceOptions(data=rows), schema=splits.schema, training_index=index, for_evaluation=True
     )

@@ -7,7 +7,8 @@ from PIL import Image
 
 from tfrobust import InputError
 from tfrobust.data import DataOptions, Schema, SourceOptions, load_examples, load_splits
-from tfrobust.utils import image_files
+from tfrobust.modalities.images import image_files
+from tfrobust.modalities.images.arrays import read_images_at
 
 GREY = (np.arange(48, dtype=np.uint8) * 5).reshape(6, 8)
 
@@ -156,7 +157,9 @@ def test_bit_depth_is_inferred_once_and_stored(pixel_max, dtype, suffix, channel
             path.write_bytes(tf.io.encode_png(pixels).numpy())
     splits = load_splits(DataOptions(data=tmp_path))
     assert get_values(splits.inputs + splits.test.x) == [10, 20, 240, 250]
-    assert get_values(splits.read_inputs_at(6)) == get_values(splits.inputs)
+    assert get_values(
+        read_images_at(6, splits.inputs, splits.input_paths, pixel_max)
+    ) == get_values(splits.inputs)
     schema = Schema.from_dict(splits.schema.to_dict())
     dark_image = SourceOptions(data=tmp_path / f"a/0.{suffix}")
     assert get_values(load_examples(dark_image, schema=schema, for_evaluation=False).x) == [10]
@@ -177,7 +180,7 @@ def test_an_image_list_is_not_counted_again_in_the_pool(tmp_path):
     path.parent.mkdir()
     path.write_text("input,kind\n" + "".join(lines) + "..\\pool\\b\\8.png,\n")
     splits = load_splits(DataOptions(data=path, label_column="kind", unlabeled=tmp_path / "pool"))
-    assert (splits.schema.classes, splits.schema.table) == (["x", "y"], None)
+    assert (splits.classes, splits.modality.name) == (["x", "y"], "images")
     assert get_values(splits.pool) == [3, 4, 5, 8, 9, 10, 11]
     assert get_values(splits.inputs + splits.test.x) == [*range(12)]
     assert (splits.exclusion.count, splits.test.names[0][:8]) == (0, "../pool/")
@@ -197,5 +200,6 @@ def test_inputs_are_decoded_again_at_another_size(tmp_path):
     write_classes(tmp_path / "test", 0, "01")
     options = SourceOptions(data=tmp_path, image_size=2)
     examples = load_examples(options, schema=None, for_evaluation=False, for_labeling=True)
-    images = examples.select(np.array([3])).read_inputs_at(8)
+    example = examples.select(np.array([3]))
+    images = read_images_at(8, example.x, example.paths, None)
     np.testing.assert_array_equal(images[:][0, ..., 0], checkerboard + 3)

@@ -38,13 +38,13 @@ def test_categories_and_measurements_get_no_question():
     rows = pd.DataFrame(size[:, None] + 0.05 * rng.normal(size=(600, 3))).add_prefix("x")
     rows = rows.assign(age=np.rint(8 * size + 40), weather_id=rng.integers(4, size=600))
     rows = rows.assign(shop=[f"s{i}" for i in 2 * rng.integers(20, size=600) + (size > 0)])
-    table = load_splits(DataOptions(data=rows.assign(label=size > 0))).schema.table
+    table = load_splits(DataOptions(data=rows.assign(label=size > 0))).schema.modality.table
     assert [column.name for column in table.columns] == list(rows.columns)
 
 
 def test_a_repeated_id_is_a_feature_only_as_a_declared_category():
     def list_columns(**options):
-        table = load_splits(DataOptions(data=create_visits(), **options)).schema.table
+        table = load_splits(DataOptions(data=create_visits(), **options)).schema.modality.table
         return [column.name for column in table.columns]
 
     assert "patient_id" not in list_columns(group_column="patient_id")

@@ -22,7 +22,7 @@ def test_a_split_column_gives_the_splits_and_is_no_feature(form, tmp_path):
     ROWS.to_csv(path := tmp_path / "rows.csv", index=False)
     data = {"file": path, "frame": ROWS, "pair": (ROWS.drop(columns="label"), ROWS.label)}[form]
     splits = load_splits(DataOptions(data=data))
-    assert (splits.schema.table.features, splits.test_split_name) == ([*"ab"], "test")
+    assert (splits.schema.modality.table.features, splits.test_split_name) == ([*"ab"], "test")
     assert splits.test.names.tolist() == [*range(2, 61, 5)]
     assert sorted(splits.validation.names) == [*range(4, 61, 5)]
     assert (len(splits.labeled), len(splits.pool)) == (24, 12)
@@ -45,7 +45,7 @@ def test_training_holds_out_labels_if_no_test_row_has_one():
 
 def test_other_values_make_an_ordinary_column():
     schema = load_splits(DataOptions(data=ROWS.assign(split=["bus", "train"] * 30))).schema
-    assert schema.table.features == ["a", "b", "split=bus", "split=train"]
+    assert schema.modality.table.features == ["a", "b", "split=bus", "split=train"]
     [split] = read_source(ROWS, schema).values()
     assert "split" in split.x
 

@@ -91,7 +91,7 @@ def test_a_column_of_lists_is_refused_unless_it_is_ignored(tmp_path):
     path = write_table(ROWS.assign(embedding=[[1, 2]] * 60), tmp_path / "rows.parquet")
     with pytest.raises(InputError, match="'embedding' holds lists"):
         summarize_splits(path)
-    assert summarize_splits(path, ignore="embedding")[0].table.features[0] == "load"
+    assert summarize_splits(path, ignore="embedding")[0].modality.table.features[0] == "load"
 
 
 def test_a_csv_is_parsed_once_beyond_its_first_rows(tmp_path, monkeypatch):

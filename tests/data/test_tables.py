@@ -11,10 +11,10 @@ from tfrobust.data import (
     Schema,
     SourceOptions,
     csv_files,
-    encoding,
     load_examples,
     load_splits,
 )
+from tfrobust.modalities.tables import modality
 
 CLEAN = "id,size,mass,town,flat,kind\n" + "".join(
     f"{n},{n * 7 % 13 + 0.25},{'' if n == 4 else 1000 + n * n},"
@@ -46,7 +46,7 @@ def format_areas(template, separator=",", swap_marks=False):
 def test_each_kind_of_column(load_csv):
     test = pd.read_csv(io.StringIO(CLEAN)).iloc[[0, 4], ::-1].assign(size=1e6)
     splits = load_csv(CLEAN, test=test)
-    table = splits.schema.table
+    table = splits.schema.modality.table
     assert table.features == ["size", "mass", "mass is missing", "town=cd", "town=äb", "flat"]
     assert splits.test.x[:].tolist() == [[1e6, 1000, 0, 1, 0, 1], [1e6, 1400, 1, 0, 1, 1]]
     assert [index for index, _ in table.iter_numeric_columns()] == [0, 1, 5]
@@ -141,7 +141,7 @@ def test_another_encoding_is_named(load_csv):
 @pytest.mark.parametrize("template", ["town_{}", "Zone {}", "A{}", "{}th floor", "1.2.{}"])
 def test_codes_with_digits_are_categories(template, load_csv):
     text = format_areas(template) + format_areas(template).partition("\n")[2]
-    assert len(load_csv(text).schema.table.columns[0].categories) == 30
+    assert len(load_csv(text).schema.modality.table.columns[0].categories) == 30
 
 
 def test_text_after_the_sampled_rows_and_rows_of_markers(tmp_path, monkeypatch):
@@ -174,7 +174,7 @@ def test_text_after_the_sampled_rows_and_rows_of_markers(tmp_path, monkeypatch):
 )
 def test_id_detection(name, is_shuffled, is_feature):
     values = np.random.default_rng(0).permutation(100) if is_shuffled else np.arange(100)
-    table = load_splits(DataOptions(data=ROWS.assign(**{name: values}))).schema.table
+    table = load_splits(DataOptions(data=ROWS.assign(**{name: values}))).schema.modality.table
     assert (name in table.features) == is_feature
 
 
@@ -198,19 +198,19 @@ def test_suggested_rows_are_not_counted_again_in_the_pool():
     chosen = ROWS[::-3].reset_index(names="input").astype({"label": float})
     chosen.loc[30:, "label"] = None
     splits = load_splits(DataOptions(data=chosen, unlabeled=ROWS.drop(columns="label")))
-    assert (splits.schema.table.features, splits.warnings) == ([*"abc"], [])
+    assert (splits.schema.modality.table.features, splits.warnings) == ([*"abc"], [])
     assert (len(splits.labeled), len(splits.test), len(splits.pool)) == (24, 6, 70)
     assert splits.exclusion.count == 0
 
 
 def test_many_categories_give_one_warning_and_are_encoded_in_batches(monkeypatch):
-    monkeypatch.setattr(encoding, "CHUNK_VALUE_COUNT", 100)
+    monkeypatch.setattr(modality, "CHUNK_VALUE_COUNT", 100)
     rows = pd.DataFrame({"town": [f"town_{n % 300}" for n in range(1200)]})
     rows = rows.assign(size=np.arange(1200) / 7, label=np.arange(1200) % 2)
     splits = load_splits(DataOptions(data=rows))
     assert splits.warnings == ["Only the 200 commonest values of 'town' are encoded."]
     assert not isinstance(splits.test.x._stores[0], np.ndarray)
-    expected = splits.schema.table.encode(rows.iloc[splits.test.index])
+    expected = splits.schema.modality.table.encode(rows.iloc[splits.test.index])
     np.testing.assert_array_equal(splits.test.x[:], expected)
 
 

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 import tfrobust
 from tfrobust import L2, Linf, attacks
-from tfrobust.evaluation import Round, classifier, trace_cache
+from tfrobust.evaluation import Round, engine, trace_cache
+from tfrobust.models.keras_model import KerasClassifier
 from tfrobust.utils import hardware
 
 ATTACKS_ONLY = {"radii": (), "gammas": (), "self_check": False}
@@ -27,7 +28,9 @@ def data(digits):
 
 
 def uses_xla(network, x, jit_compile=None):
-    functions = classifier.get_classifier(network, x, jit_compile)._traces._functions.values()
+    functions = engine.get_engine(
+        KerasClassifier(network, None), x, jit_compile
+    )._traces._functions.values()
     graphs = [function.get_concrete_function().graph.as_graph_def() for function in functions]
     return [any(f.attr["_XlaMustCompile"].b for f in graph.library.function) for graph in graphs]
 
@@ -44,7 +47,7 @@ def test_attacks_compile_with_xla_on_a_gpu(monkeypatch, network, data):
 
 
 def test_an_op_without_an_xla_gradient_falls_back_to_a_plain_graph(monkeypatch, network, data):
-    monkeypatch.setattr(classifier, "supports_xla", lambda *_: True)
+    monkeypatch.setattr(engine, "supports_xla", lambda *_: True)
     resizing = keras.layers.Resizing(8, 8, "bicubic")
     model = keras.Sequential([keras.Input((8, 8, 1)), resizing, network])
     report = tfrobust.evaluate(model, data, Linf(0.3), "pgd-5", jit_compile=True, **ATTACKS_ONLY)
@@ -98,10 +101,8 @@ def test_the_cache_key_ignores_numerical_noise_but_not_the_architecture(
         return len(list(tmp_path.iterdir()))
 
     assert count_cache_entries() == 2  # the bounds and the attack
-    compute_logits = classifier.Classifier.compute_logits
-    monkeypatch.setattr(
-        classifier.Classifier, "compute_logits", lambda *a: 1.01 * compute_logits(*a)
-    )
+    compute_logits = engine.Engine.compute_logits
+    monkeypatch.setattr(engine.Engine, "compute_logits", lambda *a: 1.01 * compute_logits(*a))
     assert count_cache_entries() == 2
     network.layers[1].activation = keras.activations.leaky_relu
     assert count_cache_entries() == 4

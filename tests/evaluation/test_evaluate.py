@@ -8,7 +8,8 @@ from scipy import stats
 
 import tfrobust
 from tfrobust import InputError, Linf, attacks
-from tfrobust.evaluation import Report, Round, classifier
+from tfrobust.evaluation import Report, Round, engine
+from tfrobust.models.keras_model import KerasClassifier
 
 BALL = Linf(0.08)
 NO_CURVES = {"radii": (), "gammas": ()}
@@ -249,7 +250,9 @@ def test_a_new_radius_seed_or_size_does_not_retrace(build_test_network, data):
             seed=seed,
             **ATTACKS_ONLY,
         )
-    functions = classifier.get_classifier(network, data[0][:4], None)._traces._functions.values()
+    functions = engine.get_engine(
+        KerasClassifier(network, None), data[0][:4], None
+    )._traces._functions.values()
     assert [function.experimental_get_tracing_count() for function in functions] == [1, 1]
 
 
@@ -277,7 +280,7 @@ def test_candidates_outside_the_ball_do_not_count(trained_network, data):
 
 
 def test_an_interrupted_evaluation_resumes(trained_network, data, reference, tmp_path, monkeypatch):
-    run_attack, calls = classifier.Classifier.run_attack, []
+    run_attack, calls = engine.Engine.run_attack, []
 
     def count_and_interrupt(*arguments):
         calls.append(arguments[1:])
@@ -285,7 +288,7 @@ def test_an_interrupted_evaluation_resumes(trained_network, data, reference, tmp
             raise KeyboardInterrupt
         return run_attack(*arguments)
 
-    monkeypatch.setattr(classifier.Classifier, "run_attack", count_and_interrupt)
+    monkeypatch.setattr(engine.Engine, "run_attack", count_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         tfrobust.evaluate(trained_network, data, BALL, journal=tmp_path, **ATTACKS_ONLY)
     report = tfrobust.evaluate(trained_network, data, BALL, journal=tmp_path, **ATTACKS_ONLY)

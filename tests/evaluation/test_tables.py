@@ -10,15 +10,17 @@ from scipy import special
 from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing
 
 import tfrobust
-from tfrobust.attacks.trees import read_trees
-from tfrobust.config.threat import resolve_threat
-from tfrobust.config.threat_options import ThreatOptions
-from tfrobust.data.tables import TableEncoder
-from tfrobust.evaluation import Report, predict_logits, single_edit
-from tfrobust.reporting.adversarial_rows import build_changes_table
+from tfrobust.evaluation import Report, predict_logits
+from tfrobust.experiments.threat import resolve_threat
+from tfrobust.modalities.tables import single_edit
+from tfrobust.modalities.tables.adversarial_rows import build_changes_table
+from tfrobust.modalities.tables.encoder import TableEncoder
+from tfrobust.modalities.tables.modality import TableModality
+from tfrobust.models.trees import read_trees
 from tfrobust.reporting.examples import build_examples_table
 from tfrobust.reporting.text import format_headline, render_text
 from tfrobust.threats import L0, L2, Linf
+from tfrobust.threats.options import ThreatOptions
 from tfrobust.utils.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -152,10 +154,9 @@ class LinearEstimator:
 def evaluate_table(model, frame, label, **options):
     """Resolves the threat `options` on the whole `frame`, and scores its first rows."""
     table = TableEncoder.fit([frame], [])
-    config = resolve_threat(ThreatOptions(**options), table)
-    names = [column.name for column in table.columns for _ in column.features]
+    config = resolve_threat(ThreatOptions(**options), TableModality(table))
     data = table.encode(frame[:3]), np.full(3, label)
-    audit_options = {"edit_threat": config.edit_threat, "column_names": names}
+    audit_options = {"analyses": TableModality(table).list_analyses(config.options)}
     report = evaluate(model, data, config.ball, "fgsm", self_check=False, **audit_options)
     return report, build_changes_table(report.verdicts, range(3), table)
 

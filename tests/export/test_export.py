@@ -14,8 +14,10 @@ import tensorflow as tf
 import tfrobust
 from tfrobust import InputError, RunError, networks
 from tfrobust.data.schema import Schema
-from tfrobust.data.tables import TableEncoder
 from tfrobust.export import onnx_format, saved_model_format
+from tfrobust.modalities.images.modality import ImageModality
+from tfrobust.modalities.tables.encoder import TableEncoder
+from tfrobust.modalities.tables.modality import TableModality
 from tfrobust.runs.model_file import StoredModel, save_model
 
 PAGE = (Path(__file__).parents[2] / "docs/serving.md").read_text("utf-8")
@@ -27,7 +29,10 @@ def save_table_model(path, frame, classes=CLASSES, threat=None):
     keras.utils.set_random_seed(0)
     table = TableEncoder.fit([frame], [])
     network = networks.build("mlp", table.encode(frame), len(classes))
-    save_model(Path(path), StoredModel(network, Schema(classes, table), threat or {}))
+    save_model(
+        Path(path),
+        StoredModel(network, Schema(classes, table and TableModality(table)), threat or {}),
+    )
 
 
 def predict_scores(model, data):
@@ -72,7 +77,7 @@ def test_a_residual_network_takes_unit_pixels_whatever_its_bounds(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(5, 8, 8, 3), dtype=np.uint8)
     network = networks.build("wrn-10-1-silu", images.astype("f"), 2)
     threat = {"norm": "linf", "epsilon": "8"}
-    model = StoredModel(network, Schema(["a", "b"], pixel_bounds=(0.0, 255.0)), threat)
+    model = StoredModel(network, Schema(["a", "b"], ImageModality((0.0, 255.0))), threat)
     save_model(tmp_path / "model.keras", model)
     tfrobust.export_model(tmp_path / "model.keras", tmp_path / "model.onnx")
 

@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 from hypothesis import strategies
 
-from tfrobust.data.tables import normalize_category
-from tfrobust.export.patterns import create_category_pattern
+from tfrobust.data.csv_files import normalize_category
+from tfrobust.modalities.tables.patterns import create_category_pattern
 
 CELLS = [
     *["New York", " new   YORK\t", "new\u00a0york.", "NewYork", "new york city", "Ｎｅｗ York"],

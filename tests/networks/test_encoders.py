@@ -7,8 +7,8 @@ import pytest
 import safetensors.numpy
 from scipy import special
 
-from tfrobust.networks import encoders
-from tfrobust.networks.vision_transformer import LAYER_NAMES
+from tfrobust.modalities.images import encoders
+from tfrobust.modalities.images.vision_transformer import LAYER_NAMES
 from tfrobust.utils.errors import InputError
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)

@@ -11,7 +11,8 @@ from keras import layers
 from tfrobust import InputError, Linf, networks
 from tfrobust.attacks import surrogates
 from tfrobust.bounds import Verifier
-from tfrobust.networks import foreign
+from tfrobust.models import formats
+from tfrobust.networks.preprocessing import add_standardization
 
 X = np.random.default_rng(0).random((4, 6, 2), np.float32)
 CUSTOM_SOURCE = """
@@ -57,10 +58,10 @@ def _change_directory(tmp_path, monkeypatch):
 def test_a_nested_lambda_is_refused_before_keras_reads_it(path, function, monkeypatch):
     inner = keras.Sequential([keras.Input(X.shape[1:]), layers.Lambda(function)])
     (network := build_network(inner)).save(path)
-    np.testing.assert_allclose(foreign.load_any_model(path, True)(X), network(X))
+    np.testing.assert_allclose(formats.load_any_model(path, True)(X), network(X))
     monkeypatch.setattr(keras.saving, "load_model", lambda *_, **__: pytest.fail("It was loaded."))
     with pytest.raises(InputError, match=r"Lambda.*--trust_model_code"):
-        foreign.load_any_model(path)
+        formats.load_any_model(path)
 
 
 @pytest.mark.parametrize("name", ["definitions.h5", "named_module.keras"])
@@ -72,9 +73,9 @@ def test_custom_objects_are_imported_only_with_trust(name):
     network.save(name)
     Path("imported").unlink()
     with pytest.raises(InputError, match="--trust_model_code"):
-        foreign.load_any_model(Path(name))
+        formats.load_any_model(Path(name))
     assert not Path("imported").exists()
-    np.testing.assert_allclose(foreign.load_any_model(Path(name), True)(X), network(X))
+    np.testing.assert_allclose(formats.load_any_model(Path(name), True)(X), network(X))
 
 
 def test_a_pickle_is_read_only_with_trust():
@@ -84,10 +85,10 @@ def test_a_pickle_is_read_only_with_trust():
 
     Path("model.pkl").write_bytes(pickle.dumps(Marker()))
     with pytest.raises(InputError, match=r"a pickle.*--trust_model_code"):
-        foreign.load_any_model(Path("model.pkl"))
+        formats.load_any_model(Path("model.pkl"))
     assert not Path("unpickled").exists()
     with pytest.raises(InputError, match="no predict_proba"):
-        foreign.load_any_model(Path("model.pkl"), True)
+        formats.load_any_model(Path("model.pkl"), True)
     assert Path("unpickled").exists()
 
 
@@ -98,7 +99,7 @@ def test_unusable_h5_files_name_the_cause():
     causes = {"axis.h5": "discards axis", "only.weights.h5": "architecture", "cut.h5": "truncated"}
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
-            foreign.load_any_model(Path(name))
+            formats.load_any_model(Path(name))
 
 
 @pytest.mark.parametrize("is_recurrent", [False, True])
@@ -108,8 +109,8 @@ def test_a_saved_model_has_the_gradients_of_its_network(is_recurrent):
     network = build_network(hidden_layer, layers.Dense(600, "silu"), activation="softmax")
     network.export("served", verbose=False)
     with pytest.raises(InputError, match=r"a SavedModel.*--trust_model_code"):
-        foreign.load_any_model(Path("served"))
-    loaded = foreign.load_any_model(Path("served"), True)
+        formats.load_any_model(Path("served"))
+    loaded = formats.load_any_model(Path("served"), True)
     expected = compute_gradient(network, uses_tape=True)
     for uses_tape in (False, True):
         tolerance = 1e-4 * np.abs(expected).max()
@@ -121,7 +122,7 @@ def save_signature(function, spec, weight=1.0):
     module.weight = tf.Variable(weight)
     signature = tf.function(lambda x: function(x * module.weight), [spec], autograph=False)
     tf.saved_model.save(module, "served", {"classify": signature})
-    return foreign.load_any_model(Path("served"), True)
+    return formats.load_any_model(Path("served"), True)
 
 
 def test_a_plain_signature_shows_its_step_functions_and_has_an_identity():
@@ -139,11 +140,11 @@ def test_a_plain_signature_shows_its_step_functions_and_has_an_identity():
 
 def test_standardization_is_by_channel_and_verifiable():
     network = build_network()
-    standardized = foreign.add_standardization(network, [0.2, 0.6], [0.5])
+    standardized = add_standardization(network, [0.2, 0.6], [0.5])
     np.testing.assert_allclose(standardized(X), network((X - [0.2, 0.6]) / 0.5), atol=1e-5)
     labels = np.argmax(standardized(X), 1)
     assert Verifier(standardized).verify(X, labels, Linf(1e-4)).all()
     with pytest.raises(InputError, match=r"--input_mean.*2 channels"):
-        foreign.add_standardization(network, [0.2, 0.6, 0.1], [1.0])
+        add_standardization(network, [0.2, 0.6, 0.1], [1.0])
     with pytest.raises(InputError, match="--input_std must be positive"):
-        foreign.add_standardization(network, [0.0], [0.0])
+        add_standardization(network, [0.0], [0.0])

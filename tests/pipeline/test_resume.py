@@ -17,8 +17,8 @@ import pytest
 import tensorflow as tf
 
 import tfrobust
-from tfrobust.config.options import RunOptions
-from tfrobust.pipeline import devices
+from tfrobust.experiments import devices
+from tfrobust.experiments.options import RunOptions
 from tfrobust.runs import checkpoints
 
 TRAIN = "train --network=mlp --steps=60 --nocompare --examples=20 --attacks=none"

@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from tfrobust import attacks
 from tfrobust.attacks.edits import scan_edits
-from tfrobust.config.threat import resolve_threat
-from tfrobust.config.threat_options import ThreatOptions
-from tfrobust.data.tables import TableEncoder
+from tfrobust.experiments.threat import resolve_threat
+from tfrobust.modalities.tables.encoder import TableEncoder
+from tfrobust.modalities.tables.modality import TableModality
 from tfrobust.threats import ascent
+from tfrobust.threats.options import ThreatOptions
 from tfrobust.utils.rng import StatelessRng
 
 ROW_COUNT = 24
@@ -59,7 +60,7 @@ def create_case(seed, edit_count):
         is_allowed = [[is_allowed_edit(name, old, new) for new in cells] for old in frame[name]]
         cell_indices = pd.Index(cells).get_indexer(universe[name])
         costs += np.where(is_equal, 0, np.where(is_allowed, 1, np.inf)[:, cell_indices])
-    threat = resolve_threat(options, table).ball
+    threat = resolve_threat(options, TableModality(table)).ball
     return threat, table.encode(frame), table.encode(universe), costs <= edit_count
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrobust.pipeline.devices import get_mirrored_strategy
+from tfrobust.experiments.devices import get_mirrored_strategy
 from tfrobust.training.muon import Muon, orthogonalize_matrix
 from tfrobust.utils import hardware
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from tfrobust import data
-from tfrobust.networks import encoders
-from tfrobust.training.teachers import TeacherContext, TeacherOutput, pretrained
+from tfrobust.modalities.images import encoders, pretrained
+from tfrobust.training.teachers import TeacherContext, TeacherOutput
 
 
 def create_mean_color_encoder(image_counts):

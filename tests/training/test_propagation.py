@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.preprocessing import normalize
 
-from tfrobust.training.teachers import propagation
+from tfrobust.modalities.images import propagation
 
 
 def make_clusters(sizes, labels_per_class, noise=0.12):

@@ -6,7 +6,7 @@ import tensorflow as tf
 import tfrobust
 from tfrobust import Linf, methods
 from tfrobust.data import Augmentation
-from tfrobust.pipeline.devices import get_mirrored_strategy
+from tfrobust.experiments.devices import get_mirrored_strategy
 
 BALL = Linf(0.1)
 

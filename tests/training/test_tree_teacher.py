@@ -8,9 +8,10 @@ from sklearn import datasets, metrics
 from tfrobust import Linf, methods, networks
 from tfrobust.data import Augmentation, DataOptions, load_splits
 from tfrobust.data.indexed_array import IndexedArray
+from tfrobust.modalities.tables import ensemble
+from tfrobust.modalities.tables.teacher import fit_tree_teacher
 from tfrobust.training.stage import Stage
-from tfrobust.training.teachers import TeacherContext, ensemble
-from tfrobust.training.teachers.trees import fit_tree_teacher
+from tfrobust.training.teachers import TeacherContext
 
 
 def fit_teacher(directory, steps=1, **options):

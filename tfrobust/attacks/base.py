@@ -50,7 +50,9 @@ class Problem:
 
 
 @dataclasses.dataclass(frozen=True)
-class Attack(abc.ABC):
+class BaseAttack(abc.ABC):  # noqa: B024
+    """What an attack declares. `Attack` runs inside the graph, and `RowAttack` outside."""
+
     uses_gradients: ClassVar[bool] = True
     minimizes_norm: ClassVar[bool] = False  # If true, a success does not end an example's runs.
     makes_local_changes: ClassVar[bool] = False  # under L∞, to one image region for the batch
@@ -60,6 +62,9 @@ class Attack(abc.ABC):
         """The number of model inputs per example in one forward pass."""
         return 1
 
+
+@dataclasses.dataclass(frozen=True)
+class Attack(BaseAttack):
     @abc.abstractmethod
     def find_perturbation(self, problem: Problem) -> tf.Tensor:
         """Returns one perturbation for each example, in the region's units."""

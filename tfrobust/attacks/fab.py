@@ -7,14 +7,14 @@ import tensorflow as tf
 from tfrobust import losses
 from tfrobust.attacks.base import Attack, BestCandidate, Problem
 from tfrobust.threats import ascent
-from tfrobust.threats.regions import BallRegion
+from tfrobust.threats.regions import ContinuousRegion
 from tfrobust.utils import rowwise
 
 _MAX_BIAS, _OVERSHOOT, _BACKWARD_STEP = 0.1, 1.05, 0.9  # the paper's α_max, η and β
 
 
 def project_to_hyperplane(
-    region: BallRegion, delta: tf.Tensor, normal: tf.Tensor, offset: tf.Tensor
+    region: ContinuousRegion, delta: tf.Tensor, normal: tf.Tensor, offset: tf.Tensor
 ) -> tf.Tensor:
     """Returns the shortest step from `delta`, within the bounds, with ⟨normal, step⟩ = offset.
 

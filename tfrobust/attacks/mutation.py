@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from tfrobust.attacks.rows import RowAttack, RowProblem
-from tfrobust.attacks.trees import Trees
+from tfrobust.models.trees import Trees
 from tfrobust.threats import L0, L2, Linf
 
 _POPULATION = 16

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.attacks.base import Attack, Problem
-from tfrobust.attacks.trees import Trees
+from tfrobust.attacks.base import BaseAttack
+from tfrobust.models.trees import Trees
 from tfrobust.threats import L0, Ball
 
 MAX_QUERY_VALUE_COUNT = 2**22  # in the rows of one call of the model
@@ -37,7 +37,7 @@ class RowProblem:
         self.x, region = x.reshape(len(x), -1), threat.create_region(tf.constant(x))
         self.scale, self.integer, marks = (
             np.broadcast_to(array, self._shape).ravel()
-            for array in (threat.limits[2], threat.integer, threat.missing_marks)
+            for array in (threat.limits.scale, threat.integer, threat.missing_marks)
         )
         arrays = threat.get_region_arrays()
         self.columns = arrays.get("columns", np.arange(self.x.shape[1]))
@@ -95,13 +95,10 @@ class RowProblem:
 
 
 @dataclasses.dataclass(frozen=True)
-class RowAttack(Attack):
+class RowAttack(BaseAttack):
     """Runs outside the graph, through `find_candidates`."""
 
     uses_gradients = False
-
-    def find_perturbation(self, problem: Problem) -> tf.Tensor:
-        raise TypeError(f"{type(self).__name__} runs outside the graph. Call find_candidates.")
 
     @abc.abstractmethod
     def find_candidates(

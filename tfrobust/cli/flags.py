@@ -12,7 +12,7 @@ from absl import flags
 
 from tfrobust import methods
 from tfrobust.cli import COMMANDS
-from tfrobust.config.grid import parse_axes
+from tfrobust.experiments.grid import parse_axes
 from tfrobust.utils.errors import InputError, suggest_name
 from tfrobust.utils.fields import OptionSpec, get_option_specs
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from tfrobust.cli import flags, gate
+from tfrobust.cli import exit_status, flags
 from tfrobust.commands.train import TrainOptions, train
 
-GROUPS = flags.group_flags(TrainOptions, gate.GateOptions)
+GROUPS = flags.group_flags(TrainOptions, exit_status.ExitStatusOptions)
 
 
 def main(arguments: Sequence[str]) -> int:
-    return gate.run_gated(train, flags.parse_flags("train", GROUPS, arguments))
+    return exit_status.run_with_threshold(train, flags.parse_flags("train", GROUPS, arguments))

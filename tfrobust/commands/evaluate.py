@@ -8,33 +8,28 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
-from tfrobust.config.flags import format_groups
-from tfrobust.config.keywords import accept_keywords
-from tfrobust.config.options import EvaluationOptions
-from tfrobust.config.threat import (
-    ThreatConfig,
-    fill_default_radius,
-    parse_pixel_bounds,
-    resolve_threat,
-)
 from tfrobust.data import LoadedExamples, compute_digest, sample_examples
 from tfrobust.data.labels import UNLABELED
 from tfrobust.data.options import SourceOptions
-from tfrobust.data.tables import TableEncoder
 from tfrobust.evaluation import Diagnostic, Report
 from tfrobust.evaluation.comparison import DetectorScores, compare_examples
-from tfrobust.evaluation.detector import check_false_positive_rate
+from tfrobust.evaluation.criteria import Evasion
 from tfrobust.evaluation.inputs import prepare_inputs
 from tfrobust.evaluation.matched_rate import MatchedResult, evaluate_at_rate
-from tfrobust.pipeline import baseline, devices, stored_model
-from tfrobust.pipeline.evaluation import (
+from tfrobust.experiments import baseline, devices, stored_model
+from tfrobust.experiments.evaluation import (
     Evaluator,
     LabeledInputs,
     ReportOptions,
     validate_report_options,
     write_report,
 )
-from tfrobust.pipeline.run import open_run
+from tfrobust.experiments.flags import format_groups
+from tfrobust.experiments.keywords import accept_keywords
+from tfrobust.experiments.options import EvaluationOptions
+from tfrobust.experiments.run import open_run
+from tfrobust.experiments.threat import ThreatConfig, fill_default_radius, resolve_threat
+from tfrobust.modalities.base import Modality
 from tfrobust.reporting.examples import build_examples_table
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.runs.model_file import StoredModel
@@ -78,15 +73,11 @@ class _Task:
 
 
 def _prepare_task(
-    options: EvaluateOptions, model: StoredModel, reference: TableEncoder | None = None
+    options: EvaluateOptions, model: StoredModel, reference: Modality | None = None
 ) -> _Task:
-    """The threat takes its units from the columns of `reference`, if that is given."""
-    examples = stored_model.load_model_inputs(options, model, for_evaluation=True)
-    stored_model.require_epsilon_unit(options, model, examples)
-    table = examples.table
-    if table and reference:
-        table = baseline.copy_statistics(table, reference)
-    threat = resolve_threat(options, table)
+    """The threat takes its units from `reference`, if that is given."""
+    examples = stored_model.load_model_inputs(options, model, True, reference)
+    threat = resolve_threat(options, examples.modality)
     validate_report_options(options, threat)
     # All labels name the classes, and bad input is refused before the directory is created.
     classes = (model.schema.classes if model.schema else None) or None
@@ -96,15 +87,9 @@ def _prepare_task(
 
 def _prepare_pair(options: EvaluateOptions, task: _Task, model: StoredModel) -> list[_Task]:
     """Returns the tasks of `--model` and of the baseline `model`, on their common examples."""
-    table, bounds = task.examples.table, model.schema and model.schema.pixel_bounds
-    if table is None and bounds and bounds != parse_pixel_bounds(options):
-        raise InputError(
-            f"--baseline_model takes pixels in {bounds}, and --model in "
-            f"{parse_pixel_bounds(options)}, so no one radius applies to both."
-        )
-    if table and options.label_column is None:
-        options = dataclasses.replace(options, label_column=table.label_column)
-    other = _prepare_task(options, model, table)
+    modality = task.examples.modality
+    label_column = options.label_column or modality.get_label_column()
+    other = _prepare_task(dataclasses.replace(options, label_column=label_column), model, modality)
     first, second = baseline.select_common_examples(task.examples, other.examples)
     return [dataclasses.replace(task, examples=first), dataclasses.replace(other, examples=second)]
 
@@ -119,15 +104,18 @@ def _create_record(options: EvaluateOptions, tasks: list[_Task]) -> RunRecord:
     names = zip(("model", "baseline_model"), tasks, strict=False)
     contents = {name: task.model.compute_fingerprint() for name, task in names}
     contents["data"] = compute_digest(tasks[0].examples.x, tasks[0].examples.labels)
-    if options.reference_data is not None and (table := tasks[0].examples.table):
-        contents["data"] += "+" + hashlib.sha256(repr(table.columns).encode()).hexdigest()
+    if options.reference_data is not None:
+        key = repr([np.asarray(part).tolist() for part in tasks[0].threat.ball.get_cache_key()])
+        contents["data"] += "+" + hashlib.sha256(key.encode()).hexdigest()
     return RunRecord("evaluate", flags | {"seed": str(options.seed)}, contents)
 
 
 def _evaluate_task(task: _Task, options: EvaluateOptions, run: RunDirectory) -> Report:
     examples = task.examples
     evaluator = Evaluator(task.model.network, task.classes, task.threat, options, run)
-    report = evaluator.compute_report(LabeledInputs(examples.x, examples.labels, examples.groups))
+    report = evaluator.compute_report(
+        LabeledInputs(examples.x, examples.labels, examples.groups), examples.modality
+    )
     report = evaluator.add_exclusion(report, examples.exclusion)
     diagnostics = [Diagnostic(warning) for warning in examples.warnings]
     if examples.is_training_split and task.model.training_index is None:
@@ -146,13 +134,13 @@ def _get_stored_rate(options: EvaluateOptions, model: StoredModel) -> float | No
     return cast(float | None, model.threat.get("false_positive_rate"))
 
 
-def _validate_threshold_labels(task: _Task, flag: str) -> None:
+def _validate_threshold_labels(task: _Task, criterion: Evasion, flag: str) -> None:
     names = set(task.examples.labels) - {UNLABELED}
-    task.threat.find_attacked_index(task.classes)
-    if task.threat.attacked_class not in names or len(names) < 2:
+    criterion.find_class_index(task.classes)
+    if criterion.attacked_class not in names or len(names) < 2:
         raise InputError(
             f"{flag} measures recall at a false-positive rate, so --data needs labeled examples "
-            f"of --attacked_class={task.threat.attacked_class} and of another class. Add them, or "
+            f"of --attacked_class={criterion.attacked_class} and of another class. Add them, or "
             f"remove {flag}."
         )
 
@@ -160,7 +148,8 @@ def _validate_threshold_labels(task: _Task, flag: str) -> None:
 def _evaluate_at_rate(report: Report, task: _Task, options: EvaluateOptions) -> MatchedResult:
     data, ball = (task.examples.x, task.examples.labels), task.threat.ball
     inputs = prepare_inputs(task.model.network, data, ball, task.classes, options.get_jit_compile())
-    return evaluate_at_rate(report, inputs, ball, options.attacks, task.threat.false_positive_rate)
+    criterion = cast(Evasion, task.threat.criterion)
+    return evaluate_at_rate(report, inputs, ball, options.attacks, criterion)
 
 
 def _add_recall_at_rate(report: Report, task: _Task, options: EvaluateOptions) -> Report:
@@ -183,10 +172,10 @@ def _add_comparison(
     """Runs the same attacks on the baseline. Also returns its columns of `examples.csv`."""
     other = _evaluate_task(tasks[1], dataclasses.replace(options, certify_sigma=None), run)
     compared, scores = [report, other], None
-    if report.attacked_class is not None:
+    if isinstance(criterion := tasks[0].threat.criterion, Evasion):
         first, second = map(_evaluate_at_rate, compared, tasks, [options] * 2)
-        compared, rate = [first.report, second.report], tasks[0].threat.false_positive_rate
-        scores = DetectorScores(report.attacked_class, rate, first.scores, second.scores)
+        compared, rate = [first.report, second.report], criterion.false_positive_rate
+        scores = DetectorScores(criterion.attacked_class, rate, first.scores, second.scores)
         report = report.with_diagnostics(*first.failures)
         other = other.with_diagnostics(*second.failures)
     comparison, columns = compare_examples(
@@ -223,9 +212,9 @@ def evaluate_file(options: EvaluateOptions) -> Report:
     tasks = _prepare_pair(options, task, *others) if others else [task]
     indices = sample_examples(tasks[0].examples.labels, options.examples, options.seed)
     tasks = [task.select_examples(indices) for task in tasks]
-    if options.attacked_class is not None and (others or rate != stored_rate):
+    if isinstance(criterion := task.threat.criterion, Evasion) and (others or rate != stored_rate):
         _validate_threshold_labels(
-            tasks[0], "--baseline_model" if others else "--false_positive_rate"
+            tasks[0], criterion, "--baseline_model" if others else "--false_positive_rate"
         )
 
     record, examples = _create_record(options, tasks), tasks[0].examples
@@ -238,6 +227,6 @@ def evaluate_file(options: EvaluateOptions) -> Report:
         elif rate != stored_rate:
             report = _add_recall_at_rate(report, tasks[0], options)
         if rate is not None:
-            report = report.with_diagnostics(*check_false_positive_rate(report, rate))
-        write_report(report, examples, examples.table, record, options, run, extra_columns)
+            report = report.with_diagnostics(*criterion.check_report(report))
+        write_report(report, examples, examples.modality, record, options, run, extra_columns)
         return report

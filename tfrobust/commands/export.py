@@ -3,10 +3,11 @@
 import dataclasses
 from pathlib import Path
 
-from tfrobust.config.keywords import accept_keywords
 from tfrobust.data.schema import Schema
+from tfrobust.experiments import stored_model
+from tfrobust.experiments.keywords import accept_keywords
 from tfrobust.export import ExportSummary, select_format, write_model
-from tfrobust.pipeline import stored_model
+from tfrobust.modalities.base import Modality
 from tfrobust.utils import outputs
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import PathLike, define_option
@@ -30,4 +31,6 @@ def export_model(options: ExportOptions) -> ExportSummary:
     is_directory = path.suffix.lower() != ".onnx"
     with outputs.guard_output(path, "export", vars(options), is_directory):
         model = stored_model.load_classifier(options)
-        return write_model(model.network, model.schema or Schema(), model.threat, path)
+        schema = model.schema or Schema()
+        modality = schema.modality or Modality()
+        return write_model(model.network, modality, schema.classes, model.threat, path)

@@ -6,23 +6,16 @@ import logging
 import keras
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from tfrobust import evaluation
-from tfrobust.config.keywords import accept_keywords
-from tfrobust.config.options import AttackList
-from tfrobust.config.threat import (
-    ThreatConfig,
-    fill_default_radius,
-    parse_pixel_bounds,
-    resolve_threat,
-)
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.options import DataSource
 from tfrobust.evaluation.checks import check_degenerate_predictions
-from tfrobust.pipeline import stored_model
-from tfrobust.pipeline.estimators import EstimatorAdapter
-from tfrobust.threats import Ball, Linf
+from tfrobust.evaluation.inputs import validate_inputs
+from tfrobust.experiments import stored_model
+from tfrobust.experiments.keywords import accept_keywords
+from tfrobust.experiments.options import AttackList
+from tfrobust.experiments.threat import ThreatConfig, fill_default_radius, resolve_threat
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import PathLike, ValidatedOptions, define_option
 
@@ -66,8 +59,8 @@ def _attack_predictions(
         classes=classes,
         radii=(),
         seed=seed,
-        attacked_class=threat.attacked_class,
-        edit_threat=False,
+        attacked_class=threat.options.attacked_class,
+        analyses=(),
         exclude_training=False,
     )
     assert report.verdicts is not None
@@ -103,17 +96,10 @@ def predict(options: PredictOptions) -> pd.DataFrame:
         )
     options = stored_model.apply_stored_threat(options, model)
     examples = stored_model.load_model_inputs(options, model, for_evaluation=False)
-    ball: Ball = Linf(0.0, bounds=None if examples.table else parse_pixel_bounds(options))
     if is_attacked:
-        stored_model.require_epsilon_unit(options, model, examples)
-        threat = resolve_threat(fill_default_radius(options, None), examples.table)
-        ball = threat.ball
-
-    classes = model.schema.classes if model.schema else None
-    logits, classes = evaluation.predict_logits(model.network, examples.x, ball, classes)
-    scores, predictions = special.softmax(logits, 1), logits.argmax(1)
-    if isinstance(model.network, EstimatorAdapter):  # Its logits are not log-probabilities.
-        scores, predictions = model.network.classify_examples(examples, ball)
+        threat = resolve_threat(fill_default_radius(options, None), examples.modality)
+        validate_inputs(threat.ball, examples.x, "The inputs")
+    scores, predictions, classes = model.classify_examples(examples)
     columns: dict[str, object] = {
         "input": examples.names,
         "prediction": np.array(classes, object)[predictions],

@@ -11,9 +11,6 @@ import numpy as np
 import pandas as pd
 
 from tfrobust import evaluation
-from tfrobust.config.keywords import accept_keywords
-from tfrobust.config.threat import parse_pixel_bounds
-from tfrobust.config.threat_options import Range, ThreatOptions
 from tfrobust.data import (
     DataSource,
     LoadedExamples,
@@ -26,13 +23,13 @@ from tfrobust.data import (
 from tfrobust.data.frames import SPLIT_COLUMN
 from tfrobust.data.label_columns import DEFAULT_LABEL_COLUMN
 from tfrobust.data.split_names import TEST, TRAIN
-from tfrobust.networks import encoders
-from tfrobust.pipeline import stored_model
+from tfrobust.experiments import stored_model
+from tfrobust.experiments.keywords import accept_keywords
 from tfrobust.reporting import labeling
 from tfrobust.runs.model_file import StoredModel
 from tfrobust.runs.record import RunRecord
 from tfrobust.threats import Linf
-from tfrobust.training.teachers.pretrained import extract_features
+from tfrobust.threats.options import Range, ThreatOptions, parse_pixel_bounds
 from tfrobust.utils import outputs
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import PathLike, ValidatedOptions, define_option, get_option_specs
@@ -40,7 +37,6 @@ from tfrobust.utils.fields import PathLike, ValidatedOptions, define_option, get
 logger = logging.getLogger(__name__)
 
 _MAX_LABELED_EXAMPLES = 1000  # Their features only steer the choice, so a sample is enough.
-_MAX_STANDARD_SCORE = 3.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,7 +123,7 @@ def _identify_examples(examples: LoadedExamples) -> pd.DataFrame:
         names = np.array(list(map(os.path.realpath, examples.paths)), object)
     elif examples.frame is not None and "input" in examples.frame:
         names = examples.frame["input"].to_numpy()
-    hashes = digests.hash_rows(row for chunk in examples.x.iter_chunks() for row in chunk)
+    hashes = digests.hash_examples(examples.x)
     return pd.DataFrame({"digest": hashes, "name": names.astype(str), "group": groups})
 
 
@@ -144,43 +140,26 @@ def _find_unlabeled(pool: pd.DataFrame, labeled: pd.DataFrame) -> np.ndarray:
     return np.flatnonzero(ranks.sort_index().to_numpy() >= counts.to_numpy())
 
 
-def _compute_features(
-    parts: list[LoadedExamples], encoder: encoders.Encoder, pixel_bounds: tuple[float, float]
-) -> np.ndarray:
-    """Returns the concatenated rows of `parts`, in a space where distance measures similarity."""
-    if (table := parts[0].table) is None:
-        images = (part.read_inputs_at(encoder.image_size) for part in parts if len(part))
-        return np.concatenate([extract_features(encoder, x, pixel_bounds) for x in images])
-    rows = np.concatenate([part.x[:] for part in parts])
-    for index, column in table.iter_numeric_columns():
-        scores = (rows[:, index] - column.median) / (column.deviation or 1.0)
-        rows[:, index] = scores.clip(-_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
-    return rows
-
-
 def _select_training_examples(
     options: SuggestOptions,
     pool: LoadedExamples,
     labeled: list[LoadedExamples],
     count: int,
     model: StoredModel | None,
-    pixel_bounds: tuple[float, float],
 ) -> np.ndarray:
     """Returns up to `count` indices into `pool`, the most informative first."""
     if not len(pool):
         return np.zeros(0, int)
-    source = encoders.resolve_encoder_source(options.encoder, pool.x.shape[1:], pixel_bounds)
-    encoder = encoders.PIXEL_ENCODER if source is None else encoders.load_encoder(source)
     if model is None:
         candidates = selection.sample_candidates(len(pool), count, options.seed)
     else:
-        ball = Linf(0.0, bounds=None if pool.table else pixel_bounds)
+        ball = Linf(0.0, bounds=pool.modality.get_bounds())
         logits, _ = evaluation.predict_logits(model.network, pool.x, ball, None)
         candidates = selection.select_uncertain_candidates(logits, count)
     rng = np.random.default_rng(options.seed)
     labeled = [x.select(rng.permutation(len(x))[:_MAX_LABELED_EXAMPLES]) for x in labeled]
     features, labeled_features = np.split(
-        _compute_features([pool.select(candidates), *labeled], encoder, pixel_bounds),
+        pool.modality.compute_features([pool.select(candidates), *labeled], options.encoder),
         [len(candidates)],
     )
     indices = selection.select_representatives(features, count, labeled_features, options.seed)
@@ -215,7 +194,7 @@ def _select_examples(
     is_excluded |= keys["group"].isin(set(tested["group"]) - {""})
     eligible = keys[~is_excluded].drop_duplicates("digest").index.to_numpy()
     train = _select_training_examples(
-        options, pool.select(eligible), training_parts, budget - len(test), model, pixel_bounds
+        options, pool.select(eligible), training_parts, budget - len(test), model
     )
     if (count := len(test) + len(train)) < budget:
         logger.warning(f"--data has only {count:,} distinct examples that are worth a label.")
@@ -238,14 +217,15 @@ def suggest_examples(options: SuggestOptions) -> pd.DataFrame:
         model = stored_model.load_classifier(options) if options.model is not None else None
         if model and model.schema and options.group_column is None:
             options = dataclasses.replace(options, group_column=model.schema.group_column)
-        stored_bounds = model.schema.pixel_bounds if model and model.schema else None
+        stored_bounds = model.bounds if model else None
         pixel_bounds = parse_pixel_bounds(ThreatOptions(bounds=options.bounds or stored_bounds))
         pool = _load_source(options, model, pixel_bounds)
         for warning in pool.warnings:
             logger.warning(warning)
-        if path and guard and pool.table is None:
-            guard.require_replaceable(labeling.get_sheet_path(path))
-        label_column = options.label_column or (pool.table and pool.table.label_column)
+        if path and guard:
+            for label_path in pool.modality.list_label_paths(path):
+                guard.require_replaceable(label_path)
+        label_column = options.label_column or pool.modality.get_label_column()
         if label_column == SPLIT_COLUMN:
             raise InputError(f"The output has a column {SPLIT_COLUMN!r}. Rename --label_column.")
 
@@ -256,4 +236,4 @@ def suggest_examples(options: SuggestOptions) -> pd.DataFrame:
             columns = {str(options.group_column): pool.groups[indices], **columns}
         if path is None:
             return labeling.build_label_table(pool.select(indices), columns, Path())
-        return labeling.write_label_files(path, pool.select(indices), columns, pixel_bounds)
+        return pool.modality.write_label_files(path, pool.select(indices), columns)

@@ -11,15 +11,15 @@ import keras
 import pandas as pd
 
 from tfrobust.commands.train import DegenerateModelError, TrainOptions, train
-from tfrobust.config.flags import format_flags
-from tfrobust.config.grid import Grid, list_settings
-from tfrobust.config.keywords import accept_keywords, create_options
-from tfrobust.config.method import resolve_method
-from tfrobust.config.options import RunOptions
 from tfrobust.evaluation import Report
+from tfrobust.experiments import devices
+from tfrobust.experiments.callbacks import DivergedError
+from tfrobust.experiments.flags import format_flags
+from tfrobust.experiments.grid import Grid, list_settings
+from tfrobust.experiments.keywords import accept_keywords, create_options
+from tfrobust.experiments.method import resolve_method
+from tfrobust.experiments.options import RunOptions
 from tfrobust.networks import preserve_weights
-from tfrobust.pipeline import devices
-from tfrobust.pipeline.callbacks import DivergedError
 from tfrobust.reporting import sweep
 from tfrobust.reporting.spreadsheet import write_csv
 from tfrobust.runs.directory import RunDirectory, lock_run_directory, validate_run_directory

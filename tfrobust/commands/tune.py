@@ -10,20 +10,20 @@ from typing import Any
 import pandas as pd
 
 from tfrobust import networks
-from tfrobust.config.flags import format_groups, render_flagfile
-from tfrobust.config.keywords import accept_keywords
-from tfrobust.config.method import resolve_method
-from tfrobust.config.options import AttackList, ExperimentOptions
 from tfrobust.evaluation import suites
-from tfrobust.pipeline.experiment import Experiment, prepare_experiment
-from tfrobust.pipeline.run import open_run
+from tfrobust.experiments.flags import format_groups, render_flagfile
+from tfrobust.experiments.keywords import accept_keywords
+from tfrobust.experiments.method import resolve_method
+from tfrobust.experiments.options import AttackList, ExperimentOptions
+from tfrobust.experiments.plan import Plan, resolve_plan
+from tfrobust.experiments.run import open_run
+from tfrobust.experiments.tuning.oracle import TUNERS, is_worker, run_search
+from tfrobust.experiments.tuning.space import Dimension, SearchRanges, list_dimensions
+from tfrobust.experiments.tuning.trials import METRIC_NAMES, TrialRunner, load_results
 from tfrobust.reporting.search import plot_search
 from tfrobust.reporting.spreadsheet import write_csv
 from tfrobust.runs.directory import RunDirectory, join_run_directory
 from tfrobust.runs.record import RunRecord
-from tfrobust.tuning.oracle import TUNERS, is_worker, run_search
-from tfrobust.tuning.space import Dimension, SearchRanges, list_dimensions
-from tfrobust.tuning.trials import METRIC_NAMES, TrialRunner, load_results
 from tfrobust.utils import files
 from tfrobust.utils.errors import InputError, RunError
 from tfrobust.utils.fields import Scalar, ValidatedOptions, define_option
@@ -71,8 +71,8 @@ def tune(options: TuneOptions) -> SearchResult | None:
         )
     dimensions = list_dimensions(resolve_method(options), options.search)
     with networks.preserve_output_activations(options.network, options.teacher):
-        base = prepare_experiment(options, _VALIDATION_FRACTION)
-        _validate_experiment(base)
+        base = resolve_plan(options, _VALIDATION_FRACTION)
+        _validate_plan(base)
         record = RunRecord(
             "tune", base.flags | format_groups(options, SearchOptions), base.contents
         )
@@ -89,7 +89,7 @@ def tune(options: TuneOptions) -> SearchResult | None:
                 return _write_result(base, dimensions, run)
 
 
-def _validate_experiment(base: Experiment) -> None:
+def _validate_plan(base: Plan) -> None:
     if base.strategy.cluster_resolver is not None:
         raise InputError("Distribute a search with KerasTuner's chief and workers, not TF_CONFIG.")
     if not len(base.splits.validation):
@@ -102,7 +102,7 @@ def _validate_experiment(base: Experiment) -> None:
 
 
 def _search(
-    base: Experiment,
+    base: Plan,
     options: TuneOptions,
     dimensions: list[Dimension],
     enter_run: Callable[[], AbstractContextManager[RunDirectory]],
@@ -131,7 +131,7 @@ def _load_result(run: RunDirectory) -> SearchResult:
     return SearchResult(results[0].values, pd.DataFrame(rows), run / "best.cfg")
 
 
-def _write_result(base: Experiment, dimensions: list[Dimension], run: RunDirectory) -> SearchResult:
+def _write_result(base: Plan, dimensions: list[Dimension], run: RunDirectory) -> SearchResult:
     result = _load_result(run)
     write_csv(run / "trials.csv", result.trials)
     with files.write_atomically(run / "search.png") as path:

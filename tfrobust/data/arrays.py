@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import re
 import zipfile
@@ -12,13 +11,11 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import pandas as pd
 import tensorflow as tf
 
 from tfrobust.data import labels, split_names
 from tfrobust.data.indexed_array import CHUNK_VALUE_COUNT, IndexedArray, as_indexed_array
 from tfrobust.data.raw_split import (
-    ImageShape,
     RawSplit,
     ReadContext,
     Source,
@@ -26,10 +23,11 @@ from tfrobust.data.raw_split import (
     validate_column_count,
 )
 from tfrobust.data.streams import unbatch_examples
-from tfrobust.utils import image_files
+from tfrobust.registries import MODALITIES
 from tfrobust.utils.errors import InputError, format_names
 
 MAX_EXAMPLE_COUNT = 20_000_000
+MAX_EXAMPLE_VALUES = 120_000_000
 MAX_ARRAY_BYTES = 64 * 2**30
 _INPUT_WORDS = "x|images?|imgs|inputs?|features|data"
 _LABEL_WORDS = "y|labels?|targets?"
@@ -44,42 +42,14 @@ def resize_images(images: np.ndarray | tf.Tensor, size: tuple[int, int]) -> tf.T
     return tf.saturate_cast(tf.round(resized), images.dtype) if is_integer else resized
 
 
-def _convert_images(x: np.ndarray, context: ReadContext, name: str) -> np.ndarray:
-    x = x[..., None] if x.ndim == 3 else x
-    if x.ndim != 4 or (x.shape[1] in (1, 3) and x.shape[3] > 4):
-        raise InputError(
-            f"{name} has examples of the shape {x.shape[1:]}. Images must be (height, width) or "
-            "(height, width, channels), and rows flat. Transpose or reshape it."
-        )
-    # Under bounds such as 0:4095, integers are on the scale of the bounds already.
-    if x.dtype.kind in "iu" and x.dtype != np.uint8 and not 255 < context.pixel_bounds[1] < np.inf:
-        if x.min() < 0:
-            raise InputError(
-                f"{name} has the negative pixel value {x.min()}. Convert the images to floats, "
-                "and pass their range as --bounds."
-            )
-        context.max_pixel_value = max(context.max_pixel_value, int(x.max()))
-        x = image_files.quantize_pixels(x, context.pixel_max or 255)
-    x = x if x.dtype == np.uint8 else x.astype(np.float32)
-    size = context.shape.size or x.shape[1:3]
-    ImageShape(size)  # Validates the size.
-    return np.asarray(resize_images(x, size))
-
-
 def read_batches(batches: Iterable[np.ndarray], context: ReadContext, name: str) -> RawSplit:
-    """Reads flat examples as a table, and all others as images."""
+    """Reads arrays of examples as the first modality that takes their shape."""
     batches = iter(batches)
     first = next(batches, np.zeros(0))
     if not first.size or first.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold at least one example, as numbers.")
-    if first.ndim != 2:
-        images = (_convert_images(x, context, name) for x in itertools.chain([first], batches))
-        return RawSplit.from_inputs(IndexedArray.from_batches(images), name)
-    validate_column_count(first.shape[1], name)
-    rows = np.concatenate([first, *rest]) if (rest := list(batches)) else first
-    rows = rows.astype(np.promote_types(rows.dtype, np.float32), copy=False)
-    columns = list(map(str, range(rows.shape[1])))
-    return RawSplit.from_inputs(pd.DataFrame(rows, columns=columns, copy=False), name)
+    splits = (modality.read_batches(first, batches, context, name) for modality in MODALITIES)
+    return next(split for split in splits if split is not None)
 
 
 def _iter_npy_batches(file: IO[bytes], byte_count: int, name: str) -> Iterator[np.ndarray]:
@@ -92,12 +62,12 @@ def _iter_npy_batches(file: IO[bytes], byte_count: int, name: str) -> Iterator[n
     declared_bytes = example_count * example_size * dtype.itemsize
     if (
         example_count > MAX_EXAMPLE_COUNT
-        or example_size > image_files.MAX_PIXEL_COUNT
+        or example_size > MAX_EXAMPLE_VALUES
         or declared_bytes > MAX_ARRAY_BYTES
     ):
         raise InputError(
             f"{name} declares the shape {shape}. The limits are {MAX_EXAMPLE_COUNT:,} examples, "
-            f"{image_files.MAX_PIXEL_COUNT:,} values in each, and {MAX_ARRAY_BYTES // 2**30} GiB."
+            f"{MAX_EXAMPLE_VALUES:,} values in each, and {MAX_ARRAY_BYTES // 2**30} GiB."
         )
     if len(shape) == 2:
         validate_column_count(example_size, name)

@@ -1,15 +1,20 @@
 """The examples of all of a training run's sources, under one index."""
 
+import dataclasses
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pandas as pd
 
-from tfrobust.data import encoding, groups, labels, sources
+from tfrobust.data import groups, labels, sources
 from tfrobust.data.options import DataOptions
 from tfrobust.data.raw_split import RawSplit, ReadContext
 from tfrobust.data.split_names import TEST, TRAIN, UNLABELED, UNSPLIT, VALIDATION
-from tfrobust.data.tables import TableEncoder
 from tfrobust.utils import fields
 from tfrobust.utils.errors import InputError, format_names
+
+if TYPE_CHECKING:
+    from tfrobust.modalities.base import Modality
 
 HOLDOUT_NAME = "held-out fifth"
 _POOL = "pool"  # The role of a split of --unlabeled.
@@ -52,16 +57,18 @@ def read_sources(options: DataOptions, context: ReadContext) -> tuple[dict[str, 
 def validate_sources(splits: dict[str, RawSplit], options: DataOptions) -> None:
     train = splits[TRAIN]
     for split in splits.values():
-        has_same_shape = split.is_table or split.x.shape[1:] == train.x.shape[1:]
-        if split.is_table != train.is_table or not has_same_shape:
+        has_same_shape = split.frame is not None or split.x.shape[1:] == train.x.shape[1:]
+        if split.modality_type is not train.modality_type or not has_same_shape:
             raise InputError(
                 f"The training examples have the shape {train.x.shape[1:]}, and those of "
                 f"{split.name} have {split.x.shape[1:]}. All sources must hold one kind of input."
             )
-    is_listed = any(split.is_image_list for split in splits.values())
-    has_column_options = options.text_columns or options.ignore
-    if not train.is_table and (has_column_options or (options.label_column and not is_listed)):
-        raise InputError("--label_column, --text_columns and --ignore are for tables only.")
+    train.modality_type.validate_options(options)
+    has_columns = any(
+        s.frame is not None or s.metadata is not None or s.is_image_list for s in splits.values()
+    )
+    if options.label_column and not has_columns:
+        raise InputError("--label_column is for tables only, and for lists of images.")
 
 
 class Catalog:
@@ -72,9 +79,9 @@ class Catalog:
     """
 
     def __init__(
-        self, splits: dict[str, RawSplit], options: DataOptions, warnings: list[str]
+        self, splits: dict[str, RawSplit], options: DataOptions, context: ReadContext
     ) -> None:
-        self._splits, self._options = splits, options
+        self._splits, self._options, warnings = splits, options, context.warnings
         sizes = [len(split) for split in splits.values()]
         self._ranges = dict(
             zip(splits, np.split(np.arange(sum(sizes)), np.cumsum(sizes)), strict=False)
@@ -82,7 +89,8 @@ class Catalog:
         self.labels = np.concatenate([split.labels for split in splits.values()])
         self.index = np.concatenate([np.arange(size) for size in sizes])
         self.names = np.concatenate([split.example_names for split in splits.values()])
-        self._id_columns = self._find_id_columns(warnings)
+        ignored_columns = context.ignored_columns + self._find_id_columns(warnings)
+        self._context = dataclasses.replace(context, ignored_columns=ignored_columns)
         self.groups = np.concatenate([self._read_groups(role, warnings) for role in splits])
 
     def _find_id_columns(self, warnings: list[str]) -> list[str]:
@@ -96,7 +104,7 @@ class Catalog:
             return []
         own_names = [] if column == groups.INDEPENDENT else [column]
         names = groups.list_repeated_ids(train, [*text_columns, *ignore, *own_names])
-        if train.is_table:
+        if train.frame is not None:
             warnings += [f"The column {name!r} is left out, as a repeated id." for name in names]
         return own_names + names
 
@@ -126,22 +134,17 @@ class Catalog:
         paths = np.concatenate([[None] * len(s) if s.paths is None else s.paths for s in splits])
         return paths[indices] if all(paths[indices]) else None
 
-    def fit_table(self, indices: np.ndarray, warnings: list[str]) -> TableEncoder | None:
-        """Returns the encoder of the rows at `indices`, or None for images."""
-        frames = [
-            split.x[is_selected]
+    def fit_modality(self, indices: np.ndarray, warnings: list[str]) -> "Modality":
+        """Returns the modality, fitted to the examples at `indices`."""
+        parts = [
+            split.x[mask] if isinstance(split.x, pd.DataFrame) else split.x.select(mask)
             for role, split in self._splits.items()
-            if isinstance(split.x, pd.DataFrame)
-            and (is_selected := np.isin(self._ranges[role], indices)).any()
+            if (mask := np.isin(self._ranges[role], indices)).any()
         ]
-        options = self._options
-        text_columns, ignore = map(fields.parse_list, (options.text_columns, options.ignore))
-        if not frames:
-            return None
-        ignore += self._id_columns
-        return TableEncoder.fit(frames, warnings, options.label_column, text_columns, ignore)
+        context = dataclasses.replace(self._context, warnings=warnings)
+        return self._splits[TRAIN].modality_type.fit(parts, self._options, context)
 
-    def list_pool(self, pixel_bounds: tuple[float, float]) -> np.ndarray:
+    def list_pool(self) -> np.ndarray:
         """Returns the unlabeled examples. One that --data has too is not counted twice."""
         train = self.get_indices(TRAIN)
         own_pool = [train[self.labels[train] == labels.UNLABELED], self.get_indices(UNLABELED)]
@@ -153,9 +156,8 @@ class Catalog:
                 if role in (VALIDATION, TEST) and (split.is_image_list or split.has_split_column)
             ]
             own = self.get_indices(TRAIN, UNLABELED, *listed_roles)
-            table = self.fit_table(np.concatenate([own, added]), [])
-            _, records = encoding.encode_splits([*self._splits.values()], table, pixel_bounds, [])
-            digests = records.digests
+            modality = self.fit_modality(np.concatenate([own, added]), [])
+            digests = modality.encode_splits([*self._splits.values()], [])[1].digests
             added_digests = pd.Series(digests[added])
             own_counts = added_digests.map(pd.Series(digests[own]).value_counts()).fillna(0)
             added = added[added_digests.groupby(digests[added]).cumcount() >= own_counts]

@@ -20,8 +20,6 @@ _MAX_CHANCE_MATCH_COUNT = 1e-3  # expected for a distinctive record, among as ma
 # A record recurs in the population if it has this many examples, which differ in their labels or
 # identifiers; or if it has many, whatever those are.
 _MIN_VARIANT_COUNT, _MIN_FREQUENT_COUNT, _MIN_FREQUENT_FRACTION = 4, 10, 0.025
-# Rounding changes a row far less than compression changes an image, and distinct rows can be near.
-_ROW_GAP_LIMIT, _IMAGE_GAP_LIMIT = 0.03, 0.2
 
 
 class Matches(NamedTuple):
@@ -113,8 +111,9 @@ class ExampleIndex:
         is_exact = originals >= 0
         if len(self.scale) == len(records.get_scale()) and not is_exact.all():
             queries = records.select(np.flatnonzero(~is_exact)).compute_sketches(self.scale)
-            gap_limit = _IMAGE_GAP_LIMIT if records.table is None else _ROW_GAP_LIMIT
-            originals[~is_exact] = sketches.find_near_copies(queries, self.sketches, gap_limit)
+            originals[~is_exact] = sketches.find_near_copies(
+                queries, self.sketches, records.max_gap_limit
+            )
         is_match = originals >= 0
         is_near = is_match & ~is_exact & (self.counts[originals] == 1)
         is_copy = is_near | (is_match & self.is_distinctive[originals])
@@ -189,17 +188,8 @@ class TrainingIndex:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "TrainingIndex":
-        """A part of release 0.2.0 has only `digests`, so each equal example counts as a copy."""
-
-        def read_part(prefix: str) -> ExampleIndex:
-            hashes = arrays[f"{prefix}/digests"]
-            defaults = {
-                "counts": np.ones(len(hashes)),
-                "is_distinctive": np.ones(len(hashes), bool),
-            }
-            names = [field.name for field in dataclasses.fields(ExampleIndex)]
-            return ExampleIndex(
-                *(arrays.get(f"{prefix}/{name}", defaults.get(name, hashes[:0])) for name in names)
-            )
-
-        return cls([read_part(prefix) for prefix in sorted({key.split("/")[0] for key in arrays})])
+        parts: dict[str, dict[str, np.ndarray]] = {}
+        for key, array in arrays.items():
+            prefix, _, name = key.partition("/")
+            parts.setdefault(prefix, {})[name] = array
+        return cls([ExampleIndex(**fields) for fields in parts.values()])

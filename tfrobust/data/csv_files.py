@@ -32,6 +32,11 @@ def normalize_name(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", unescape_formula(str(name))).split()).casefold()
 
 
+def normalize_category(text: str) -> str:
+    """Also equates 12 with 12.0, and a word with the same word before a period."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", normalize_name(text)).rstrip(".")
+
+
 def find_column(name: str, columns: Iterable[str], flag: str) -> str:
     columns, normalized_name = list(columns), normalize_name(name)
     for column in columns:

@@ -18,26 +18,8 @@ def hash_texts(texts: Iterable[str]) -> np.ndarray:
     return hash_rows(np.frombuffer(text.encode(), np.uint8) for text in texts)
 
 
-def compute_image_digests(images: IndexedArray, pixel_range: tuple[float, float]) -> np.ndarray:
-    """Hashes a float image that equals an 8-bit image within rounding error as that image."""
-    low, high = pixel_range
-
-    def canonicalize(batch: np.ndarray) -> Iterable[np.ndarray]:
-        if batch.dtype == np.uint8:
-            return batch
-        levels = (batch - low) * (255 / (high - low))
-        quantized = np.rint(np.nan_to_num(levels)).clip(0, 255).astype(np.uint8)
-        is_8_bit = (np.abs(levels - quantized) < 1e-3).all(axis=(1, 2, 3))
-        return (quantized[i] if is_8_bit[i] else batch[i] + 0.0 for i in range(len(batch)))
-
-    return hash_rows(image for batch in images.iter_chunks() for image in canonicalize(batch))
-
-
-def compute_row_digests(values: IndexedArray, indices: list[int]) -> np.ndarray:
-    """Hashes the columns at `indices` of rows from `TableEncoder.parse_frame`."""
-    # NaN and zero each have several bit patterns.
-    batches = (np.nan_to_num(x.take(indices, 1), nan=3e38) + 0.0 for x in values.iter_chunks())
-    return hash_rows(row for batch in batches for row in batch)
+def hash_examples(x: IndexedArray) -> np.ndarray:
+    return hash_rows(row for chunk in x.iter_chunks() for row in chunk)
 
 
 def compute_digest(x: IndexedArray, labels: np.ndarray) -> str:

@@ -3,13 +3,13 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from tfrobust.data import encoding, groups, missing_labels, sources
+from tfrobust.data import groups, missing_labels, sources
 from tfrobust.data.copies import Exclusion, TrainingIndex
-from tfrobust.data.csv_files import normalize_name
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.labels import list_classes, split_stratified
 from tfrobust.data.options import SourceOptions
@@ -17,8 +17,10 @@ from tfrobust.data.raw_split import RawSplit
 from tfrobust.data.records import Records
 from tfrobust.data.schema import Schema
 from tfrobust.data.split_names import TEST, TRAIN, UNLABELED, UNSPLIT, VALIDATION
-from tfrobust.data.tables import TableEncoder
 from tfrobust.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from tfrobust.modalities.base import Modality
 
 _SAME_GROUPS = (
     " A training example's group counts too. If these subjects are new, give them other ids."
@@ -36,8 +38,7 @@ class LoadedExamples:
         groups: Each example's value in the group column, or "".
         paths: Each image's file, if it has one.
         frame: A table's rows before encoding, without the label column.
-        pixel_max: The value of white in integer images of more than 8 bits.
-        table: The schema's encoder, or for a model without one, an encoder fitted to these rows.
+        modality: The schema's, or for a model without one, one that is fitted to these examples.
         split_name: The split's name in its source, or "all" if the source has no splits.
         is_training_split: Whether the source has only a split that is named as training data.
         excluded_count: The number of examples that were removed as training examples.
@@ -51,8 +52,7 @@ class LoadedExamples:
     groups: np.ndarray
     paths: np.ndarray | None
     frame: pd.DataFrame | None
-    pixel_max: int | None
-    table: TableEncoder | None
+    modality: "Modality"
     has_named_columns: bool
     split_name: str
     is_training_split: bool
@@ -74,10 +74,6 @@ class LoadedExamples:
             paths=None if self.paths is None else self.paths[indices],
             frame=None if self.frame is None else self.frame.iloc[indices],
         )
-
-    def read_inputs_at(self, size: int) -> IndexedArray:
-        """Returns the images of `x` at `size`×`size`, decoded again if they have files."""
-        return encoding.read_images_at(size, self.x, self.paths, self.pixel_max)
 
 
 def shuffle_if_sorted(labels: np.ndarray, seed: int) -> np.ndarray:
@@ -126,8 +122,9 @@ def _read_groups(
     """Reads the column that `options` names, or else the one that the model was trained with."""
     column = options.group_column or schema.group_column
     if column is None:
-        columns = schema.table.columns if schema.table else []
-        groups.require_group_column(split, [c.name for c in columns if c.categories is not None])
+        groups.require_group_column(
+            split, schema.modality.list_category_columns() if schema.modality else []
+        )
     elif column != groups.INDEPENDENT:
         if (names := groups.read_groups(split, column, bool(options.group_column))) is not None:
             return names
@@ -157,7 +154,7 @@ def load_examples(
         for_evaluation: Whether to prefer a split with labels, and to exclude the examples in
             `training_index` and copies of the source's own training split.
         for_labeling: Whether to read the unlabeled split, else the training split, and never
-            another. Without a table in `schema`, text and missing values are then accepted.
+            another. Without a modality in `schema`, text and missing values are then accepted.
     """
     schema = schema or Schema()
     context = sources.create_context(options, schema, input_shape, pixel_bounds)
@@ -188,20 +185,18 @@ def load_examples(
     else:
         split = missing_labels.clear_markers(split, schema.classes)
         context.warn_unread((source[r].name for r in source if r != role), "--data")
-    table = schema.table
-    if table is not None and not split.is_table:
-        raise InputError("The model was trained on a table, and --data holds images.")
-    if table is None and isinstance(split.x, pd.DataFrame):
-        group_name = normalize_name(options.group_column or "")
-        frame = split.x.loc[:, [normalize_name(name) != group_name for name in split.x.columns]]
-        table = (
-            TableEncoder.fit([frame], context.warnings, options.label_column)
-            if for_labeling
-            else TableEncoder.fit_numbers(frame)
-        )
+    kind, stored = split.modality_type, schema.modality
+    kind.validate_options(options)
+    if stored is not None and not isinstance(stored, kind):
+        raise InputError(f"The model was trained on {stored.name}, and --data holds {kind.name}.")
+    modality = (
+        stored.adopt_context(context)
+        if stored
+        else kind.fit_external(split, options, context, for_labeling)
+    )
 
     def encode_split(split: RawSplit, warnings: list[str]) -> tuple[IndexedArray, Records]:
-        x, records = encoding.encode_splits([split], table, context.pixel_bounds, warnings)
+        x, records = modality.encode_splits([split], warnings)
         if for_evaluation or options.group_column:
             names = _read_groups(split, options, schema, warnings)
             records = dataclasses.replace(records, groups=names)
@@ -227,9 +222,8 @@ def load_examples(
         names=split.example_names,
         groups=records.groups,
         paths=split.paths,
-        frame=split.x if split.is_table else None,
-        pixel_max=context.pixel_max,
-        table=table,
+        frame=split.frame,
+        modality=modality,
         has_named_columns=split.has_named_columns,
         split_name=source[role].name,
         is_training_split=role == TRAIN and source[role].name != UNSPLIT,

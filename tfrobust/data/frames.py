@@ -1,19 +1,35 @@
-"""From a DataFrame to the raw splits of a table or an image list."""
+"""From a DataFrame to raw splits, of its rows or of the inputs that one column holds."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from tfrobust.data import directories, image_lists, label_columns, labels, split_names
+from tfrobust.data import label_columns, labels, split_names
 from tfrobust.data.csv_files import normalize_name
-from tfrobust.data.raw_split import RawSplit, ReadContext, Source, SplitReader
+from tfrobust.data.raw_split import RawSplit, ReadContext, Source, SplitReader, convert_labels
+from tfrobust.registries import MODALITIES
 from tfrobust.utils.errors import InputError, format_names
 
 SPLIT_COLUMN = "split"
+
+
+class FrameInputs(NamedTuple):
+    """The inputs that a modality has found in a table.
+
+    Attributes:
+        read_rows: Given the other columns at some row indices, without the labels, and those
+            indices, returns the unlabeled examples.
+        input_column: The column that holds or names the inputs; None if all columns are inputs.
+    """
+
+    read_rows: Callable[[pd.DataFrame, slice | np.ndarray], RawSplit]
+    input_column: str | None = None
 
 
 def _separate_roles(
@@ -47,36 +63,29 @@ def open_frame(
     """Lists the splits of a table or an image list. `y` replaces the label column."""
     source_name = str(path or "The table")
     frame, roles = _separate_roles(frame, source_name, context)
-    file_names = paths = None
-    if image_column := image_lists.find_image_column(frame, path, context):
-        cells = list(map(image_lists.format_cell, frame[image_column]))
-        paths = image_lists.ImageFinder(path).find_paths(cells, roles)
-        frame, file_names = frame.drop(columns=image_column), np.array(cells, object)
+    candidates = (modality.read_frame(frame, roles, path, context) for modality in MODALITIES)
+    inputs = next(filter(None, candidates))
+    has_input_column = inputs.input_column is not None
+    frame = frame.drop(columns=inputs.input_column) if has_input_column else frame
     if y is None:
         frame, class_names = label_columns.separate_labels(
-            frame, context, is_image_list=paths is not None, needs_labels=needs_labels
+            frame, context, has_input_column=has_input_column, needs_labels=needs_labels
         )
     else:
-        class_names = RawSplit.from_inputs(frame, source_name).with_labels(y).labels
-    if paths is not None:
+        class_names = convert_labels(y, len(frame), source_name)
+    if has_input_column:
         unread_columns = (name for name in frame if normalize_name(name) != context.group_column)
-        context.warn_unread(unread_columns, "the image list", " The images are the inputs.")
+        advice = f" The inputs are those of the column {inputs.input_column!r}."
+        context.warn_unread(unread_columns, path.name if path else "the table", advice)
 
     def read_rows(indices: slice | np.ndarray) -> RawSplit:
-        rows = frame.iloc[indices]
-        split = RawSplit(
-            rows,
-            class_names[indices],
-            source_name,
-            has_named_columns=paths is None,
+        return dataclasses.replace(
+            inputs.read_rows(frame.iloc[indices], indices),
+            labels=class_names[indices],
+            name=source_name,
+            metadata=frame.iloc[indices] if has_input_column else None,
             has_split_column=isinstance(indices, np.ndarray),
             row_numbers=np.arange(1, len(frame) + 1)[indices],
-        )
-        if paths is None or file_names is None:
-            return split
-        images = directories.decode_images(paths[indices].tolist(), context)
-        return dataclasses.replace(
-            split, x=images, paths=paths[indices], file_names=file_names[indices], metadata=rows
         )
 
     if roles is None or merge_splits:

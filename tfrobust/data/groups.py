@@ -6,10 +6,9 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from tfrobust.data.csv_files import MISSING_VALUES, find_column, normalize_name
+from tfrobust.data.csv_files import MISSING_VALUES, find_column, normalize_category, normalize_name
 from tfrobust.data.labels import UNLABELED, split_stratified
 from tfrobust.data.raw_split import RawSplit
-from tfrobust.data.tables import normalize_category
 from tfrobust.utils.errors import InputError
 
 INDEPENDENT = "none"  # The value of --group_column for examples without groups.
@@ -90,9 +89,9 @@ def list_repeated_ids(split: RawSplit, feature_names: Collection[str]) -> list[s
     frame, skipped = _get_columns(split)[:_MAX_ROW_COUNT], set(map(normalize_name, feature_names))
     if split.metadata is None and not split.has_named_columns:
         return []
-    is_distinct = ~frame.duplicated().to_numpy() | (not split.is_table)
+    is_distinct = ~frame.duplicated().to_numpy() | (split.frame is None)
     frame, labels = frame[is_distinct], split.labels[:_MAX_ROW_COUNT][is_distinct]
-    numbers, names = _standardize_numbers(frame if split.is_table else frame[[]]), []
+    numbers, names = _standardize_numbers(frame if (split.frame is not None) else frame[[]]), []
     for index, (name, cells) in enumerate(frame.items()):
         words = _split_words(name)
         is_subject, is_id = _SUBJECT_PATTERN.fullmatch(words), _ID_PATTERN.search(words)

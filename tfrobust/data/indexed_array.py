@@ -1,6 +1,8 @@
 """Arrays of examples that are selected and concatenated without copying, in memory or on disk."""
 
+import functools
 import math
+import operator
 import tempfile
 import threading
 import weakref
@@ -108,6 +110,10 @@ class IndexedArray:
     def iter_chunks(self) -> Iterator[np.ndarray]:
         size = max(CHUNK_VALUE_COUNT // math.prod(self.shape[1:]), 1)
         return (self[start : start + size] for start in range(0, len(self) or 1, size))
+
+
+def concatenate_arrays(arrays: Iterable[ArrayLike | IndexedArray]) -> IndexedArray:
+    return functools.reduce(operator.add, map(as_indexed_array, arrays))
 
 
 def as_indexed_array(x: ArrayLike | IndexedArray) -> IndexedArray:

@@ -26,18 +26,18 @@ def _find_one_hot_columns(frame: pd.DataFrame) -> list[str]:
 
 
 def separate_labels(
-    frame: pd.DataFrame, context: ReadContext, *, is_image_list: bool, needs_labels: bool
+    frame: pd.DataFrame, context: ReadContext, *, has_input_column: bool, needs_labels: bool
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """Returns the other columns and each row's class name, which may be `labels.UNLABELED`.
 
     Args:
-        is_image_list: Whether `frame` is an image list without its column of files. Its labels
+        has_input_column: Whether `frame` has lost a column that held the inputs. Its labels
             may then be its only column, or one-hot columns.
         needs_labels: Whether a frame without labels is an error.
     """
     name, columns = context.label_column or DEFAULT_LABEL_COLUMN, list(frame.columns)
     has_labels = normalize_name(name) in map(normalize_name, columns)
-    if is_image_list and not has_labels and context.label_column is None:
+    if has_input_column and not has_labels and context.label_column is None:
         candidates = [c for c in columns if normalize_name(c) != context.group_column]
         if len(candidates) == 1:
             name, has_labels = candidates[0], True
@@ -47,9 +47,9 @@ def separate_labels(
             return frame.drop(columns=classes), class_names[indices]
     if not has_labels and not needs_labels:
         return frame, np.full(len(frame), labels.UNLABELED, object)
-    advice = f" {HEADER_ADVICE}" if context.has_header is None and not is_image_list else ""
+    advice = f" {HEADER_ADVICE}" if context.has_header is None and not has_input_column else ""
     if not has_labels and context.label_column is None:
-        if is_image_list:
+        if has_input_column:
             advice = " One-hot columns must mark one class in each row."
         raise InputError(
             f"Name the column of labels with --label_column: {format_names(columns) or 'add one'}."

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,9 @@ from numpy.typing import ArrayLike
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.labels import UNLABELED, to_class_names
 from tfrobust.utils.errors import InputError, format_names
+
+if TYPE_CHECKING:
+    from tfrobust.modalities.base import Modality
 
 MAX_IMAGE_SIDE = 1024
 MAX_COLUMN_COUNT = 50_000
@@ -55,10 +58,10 @@ class ImageShape:
 
 @dataclasses.dataclass(frozen=True)
 class RawSplit:
-    """Images or table rows with their labels.
+    """Examples with their labels.
 
     Attributes:
-        x: Images, as uint8 that spans the pixel bounds or as float32; or rows.
+        x: The inputs, in the form that `modality_type` encodes.
         labels: Each example's class name, or `UNLABELED`. Markers such as -1 are still names.
         name: The source and split, for messages.
         paths: Each image's file.
@@ -71,6 +74,7 @@ class RawSplit:
     x: IndexedArray | pd.DataFrame
     labels: np.ndarray
     name: str
+    modality_type: "type[Modality]"
     paths: np.ndarray | None = None
     file_names: np.ndarray | None = None
     has_named_columns: bool = False
@@ -82,18 +86,18 @@ class RawSplit:
     def with_labels(self, labels: ArrayLike | None) -> "RawSplit":
         if labels is None:
             return self
-        names = to_class_names(labels, keep_minus_one=True)
-        if len(names) != len(self):
-            raise InputError(f"{self.name} has {len(self):,} inputs but {len(names):,} labels.")
-        return dataclasses.replace(self, labels=names)
+        return dataclasses.replace(self, labels=convert_labels(labels, len(self), self.name))
 
     @classmethod
-    def from_inputs(cls, x: IndexedArray | pd.DataFrame, name: str) -> "RawSplit":
-        return cls(x, np.full(len(x), UNLABELED, object), name)
+    def from_inputs(
+        cls, x: IndexedArray | pd.DataFrame, name: str, modality_type: "type[Modality]"
+    ) -> "RawSplit":
+        return cls(x, np.full(len(x), UNLABELED, object), name, modality_type)
 
     @property
-    def is_table(self) -> bool:
-        return isinstance(self.x, pd.DataFrame)
+    def frame(self) -> pd.DataFrame | None:
+        """The inputs, if they are the columns of a table."""
+        return self.x if isinstance(self.x, pd.DataFrame) else None
 
     @property
     def is_image_list(self) -> bool:
@@ -133,6 +137,7 @@ class ReadContext:
         declared_columns: Normalized names of the columns that an option or the model gives a
             purpose. None of them is inferred to hold splits or image files.
         text_columns: Normalized names of the columns whose cells must not be parsed as numbers.
+        ignored_columns: The columns that must not become features.
         pixel_max: The value of white in integer images other than uint8. None means 255 until
             `read_with_bit_depth` finds a larger value.
         max_pixel_value: The largest value read from such images.
@@ -149,6 +154,7 @@ class ReadContext:
     known_columns: set[str] = dataclasses.field(default_factory=set)
     declared_columns: set[str] = dataclasses.field(default_factory=set)
     text_columns: set[str] = dataclasses.field(default_factory=set)
+    ignored_columns: list[str] = dataclasses.field(default_factory=list)
     pixel_bounds: tuple[float, float] = (0.0, 1.0)
     pixel_max: int | None = None
     max_pixel_value: int = 0
@@ -176,6 +182,14 @@ class ReadContext:
             "radius on that scale."
         )
         return read()
+
+
+def convert_labels(labels: ArrayLike, example_count: int, source_name: str) -> np.ndarray:
+    """Returns one class name for each example. Markers such as -1 stay names."""
+    names = to_class_names(labels, keep_minus_one=True)
+    if len(names) != example_count:
+        raise InputError(f"{source_name} has {example_count:,} inputs but {len(names):,} labels.")
+    return names
 
 
 def validate_column_count(column_count: int, name: object) -> None:

@@ -2,9 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tfrobust.data.tables import Column, TableEncoder
+from tfrobust import migrations
+from tfrobust.registries import MODALITIES
+from tfrobust.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from tfrobust.modalities.base import Modality
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,34 +18,29 @@ class Schema:
 
     Attributes:
         classes: The class names in output order; empty if unknown.
-        table: The encoder of a model of rows.
-        pixel_bounds: The pixel range of a model of images.
-        pixel_max: The value of white in integer images of more than 8 bits.
+        modality: The fitted modality; None if unknown.
         group_column: The value of `--group_column` in training.
     """
 
     classes: list[str] = dataclasses.field(default_factory=list)
-    table: TableEncoder | None = None
-    pixel_bounds: tuple[float, float] | None = None
-    pixel_max: int | None = None
+    modality: "Modality | None" = None
     group_column: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {
+        content = self.modality.to_dict() if self.modality else {}
+        name = self.modality and self.modality.name
+        return content | {
             "classes": self.classes,
-            "table": self.table and dataclasses.asdict(self.table),
-            "bounds": self.pixel_bounds and [float(bound) for bound in self.pixel_bounds],
-            "pixel_max": self.pixel_max,
+            "modality": name,
             "group_column": self.group_column,
         }
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Schema":
         """Ignores unknown keys, and takes defaults for absent ones."""
-        table, bounds = content.get("table"), content.get("bounds")
-        if table is not None:
-            columns = [Column(**column) for column in table["columns"]]
-            table = TableEncoder(columns, table["label_column"])
-        classes = list(content.get("classes") or [])
-        pixel_max, group_column = content.get("pixel_max"), content.get("group_column")
-        return cls(classes, table, bounds and tuple(bounds), pixel_max, group_column)
+        content, modality = migrations.upgrade_schema(content), None
+        if (name := content["modality"]) is not None:
+            if (kind := next((kind for kind in MODALITIES if kind.name == name), None)) is None:
+                raise InputError(f"The model takes {name}, and no such modality is registered.")
+            modality = kind.from_dict(content)
+        return cls(list(content.get("classes") or []), modality, content.get("group_column"))

@@ -9,7 +9,6 @@ from sklearn.neighbors import NearestNeighbors
 
 SKETCH_SIZE = 16
 _PERIOD = 2.0  # of a projection, whose deviation over the examples is about 1
-_FREQUENCY_COUNT = 6  # of an image's lowest spatial frequencies, along each axis
 _NEIGHBOR_COUNT, _SAMPLE_SIZE = 8, 1000
 # Candidate limits of the distance ratio: nearest neighbor over the `_NEIGHBOR_COUNT`th nearest.
 _RATIO_LIMITS = np.array([1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
@@ -25,18 +24,9 @@ def compute_sketches(features: np.ndarray) -> np.ndarray:
     return np.floor(features @ weights / _PERIOD % 1 * 2**16).astype(np.int64).astype(np.uint16)
 
 
-def compute_image_features(images: np.ndarray) -> np.ndarray:
-    """Returns the lowest frequencies of (N, H, W, C) images, without brightness or contrast."""
-
-    def create_cosine_basis(size: int) -> np.ndarray:
-        frequencies = np.arange(min(_FREQUENCY_COUNT, size))[:, None]
-        return np.cos(np.pi * frequencies * (np.arange(size) + 0.5) / size).astype(np.float32)
-
-    gray = np.nan_to_num(images @ np.ones(images.shape[3], np.float32))
-    gray -= gray.mean((1, 2), keepdims=True)
-    rows, columns = map(create_cosine_basis, gray.shape[1:])
-    features = (rows @ gray @ columns.T).reshape(len(gray), -1)
-    return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
+def normalize_rows(x: np.ndarray) -> np.ndarray:
+    """Returns `x` with rows of unit L2 norm; an all-zero row is unchanged."""
+    return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12)
 
 
 def _embed_phases(sketches: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ import tensorflow as tf
 from tfrobust.data import (
     arrays,
     csv_files,
-    directories,
     frames,
     label_columns,
     labels,
@@ -24,6 +23,7 @@ from tfrobust.data.csv_files import normalize_name
 from tfrobust.data.options import DataSource, SourceOptions
 from tfrobust.data.raw_split import ImageShape, RawSplit, ReadContext, Source, SplitReader
 from tfrobust.data.schema import Schema
+from tfrobust.registries import MODALITIES
 from tfrobust.utils import fields
 from tfrobust.utils.errors import InputError
 
@@ -41,46 +41,51 @@ def create_context(
     pixel_bounds: tuple[float, float],
     text_columns: Sequence[str] = (),
 ) -> ReadContext:
-    columns = schema.table.columns if schema.table else []
-    label_column = options.label_column or (schema.table.label_column if schema.table else None)
+    modality, (low, high) = schema.modality, map(float, pixel_bounds)
+    label_column = options.label_column or (modality and modality.get_label_column()) or None
     text_columns = [*text_columns, label_column or label_columns.DEFAULT_LABEL_COLUMN]
     ignored_columns = fields.parse_list(getattr(options, "ignore", None))
-    declared_columns = [*text_columns, *ignored_columns, *(column.name for column in columns)]
-    text_columns += [column.name for column in columns if column.categories is not None]
+    declared_columns = [*text_columns, *ignored_columns]
     text_columns += [options.input_column] if options.input_column else []
-    low, high = map(float, pixel_bounds)
-    return ReadContext(
+    context = ReadContext(
         shape=ImageShape.from_shape(input_shape, options.image_size),
         label_column=label_column,
         input_column=options.input_column,
         group_column=normalize_name(options.group_column or ""),
         has_header=options.header,
-        expects_table=schema.table is not None or len(input_shape) == 1,
+        expects_table=len(input_shape) == 1,
         classes=schema.classes,
         decimal_mark={"point": ".", "comma": ","}.get(options.decimal_mark or ""),
-        known_columns=set(map(normalize_name, text_columns + [c.name for c in columns])),
+        known_columns=set(map(normalize_name, text_columns)),
         declared_columns=set(map(normalize_name, declared_columns)),
         text_columns=set(map(normalize_name, text_columns)),
+        ignored_columns=ignored_columns,
         pixel_bounds=(low, high),
-        pixel_max=int(high) if 255 < high < np.inf else schema.pixel_max,
+        pixel_max=int(high) if 255 < high < np.inf else None,
     )
+    if modality is not None:
+        modality.configure_context(context)
+    return context
 
 
 def _read_unsplit(source: DataSource, context: ReadContext) -> RawSplit:
     if isinstance(source, Path):
-        if source.suffix.lower() == ".npy":
-            return arrays.read_npy(source, context)
-        if directories.is_image_file(source.name):
-            return directories.read_image_file(source, context)
-        raise InputError(
-            f"Cannot read {source}. Use a table (.csv, .tsv, .txt, .data, .parquet, .xlsx), an "
-            ".npz or a directory of images."
-        )
+        return arrays.read_npy(source, context)
     if isinstance(source, tf.data.Dataset):
         return arrays.read_dataset(source, context, "The data set")
     x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
     split = arrays.read_batches([np.array(x, copy=None, ndmin=1)], context, "The data")
     return split.with_labels(y)
+
+
+def _open_other_path(path: Path, context: ReadContext) -> Source:
+    for modality in MODALITIES:
+        if (source := modality.open_path(path, context)) is not None:
+            return source
+    raise InputError(
+        f"Cannot read {path}. Use a table (.csv, .tsv, .txt, .data, .parquet, .xlsx), an .npz or a "
+        "directory of images."
+    )
 
 
 def open_source(
@@ -105,10 +110,10 @@ def open_source(
             )
         if table_files.is_table_path(path):
             return open_frame(table_files.read_table(path, context), None, path)
-        if path.is_dir():
-            return directories.open_directory(path, context)
-        if path.suffix.lower() == ".npz":
+        if path.suffix.lower() == ".npz" and path.is_file():
             return arrays.open_npz(path, context)
+        if path.suffix.lower() != ".npy" or path.is_dir():
+            return _open_other_path(path, context)
         source = path
     x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
     if isinstance(x, pd.DataFrame):

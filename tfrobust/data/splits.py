@@ -3,13 +3,14 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tfrobust.data import encoding, groups, labels, missing_labels, named, sources
+from tfrobust.data import groups, labels, missing_labels, named, sources
 from tfrobust.data.catalog import HOLDOUT_NAME, Catalog, read_sources, validate_sources
 from tfrobust.data.copies import Exclusion, TrainingIndex
-from tfrobust.data.digests import hash_rows
+from tfrobust.data.digests import hash_examples
 from tfrobust.data.examples import shuffle_if_sorted
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.labels import LabelEncoder, split_stratified
@@ -18,6 +19,9 @@ from tfrobust.data.schema import Schema
 from tfrobust.data.split_names import TEST, TRAIN, VALIDATION
 from tfrobust.utils import fields
 from tfrobust.utils.errors import InputError, format_names
+
+if TYPE_CHECKING:
+    from tfrobust.modalities.base import Modality
 
 _HOLDOUT_FRACTION = 0.2
 
@@ -79,14 +83,19 @@ class Splits:
     exclusion: Exclusion
     pooled_test: Examples
     train_sample: Examples
-    schema: Schema
-    has_named_columns: bool
+    classes: list[str]
+    modality: "Modality"
+    group_column: str | None
     test_split_name: str
     validation_copy_count: int
     training_index: TrainingIndex
     warnings: list[str]
     input_paths: np.ndarray | None
     fingerprint_parts: tuple[list[IndexedArray], list[np.ndarray]]
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(self.classes, self.modality, self.group_column)
 
     @property
     def is_test_leaked(self) -> bool:
@@ -100,15 +109,9 @@ class Splits:
     def compute_fingerprint(self) -> str:
         """Identifies the data of a stored run, as it was before copies were removed."""
         input_groups, label_arrays = self.fingerprint_parts
-        digests = [
-            hash_rows(row for x in group.iter_chunks() for row in x) for group in input_groups
-        ]
+        digests = list(map(hash_examples, input_groups))
         content = b"".join(array.tobytes() for array in digests + label_arrays)
         return hashlib.sha256(content + repr(self.schema.classes).encode()).hexdigest()
-
-    def read_inputs_at(self, size: int) -> IndexedArray:
-        """Returns the images of `inputs` at `size`×`size`, decoded again if they have files."""
-        return encoding.read_images_at(size, self.inputs, self.input_paths, self.schema.pixel_max)
 
 
 def _count_labels(
@@ -193,7 +196,7 @@ def load_splits(
     text_columns = fields.parse_list(options.text_columns)
     context = sources.create_context(options, Schema(), input_shape, pixel_bounds, text_columns)
     raw_splits, test_name = context.read_with_bit_depth(lambda: read_sources(options, context))
-    warnings, bounds = context.warnings, context.pixel_bounds
+    warnings = context.warnings
     validate_sources(raw_splits, options)
     roles = [role for role in (TRAIN, VALIDATION, TEST) if role in raw_splits]
     labeled_splits = missing_labels.clear_missing_labels(
@@ -210,17 +213,17 @@ def load_splits(
         if count := np.count_nonzero(raw_splits[role].labels == labels.UNLABELED):
             warnings.append(f"{count:,} {role} examples have no label, and are not used.")
 
-    catalog, rng = Catalog(raw_splits, options, warnings), np.random.default_rng(seed)
+    catalog, rng = Catalog(raw_splits, options, context), np.random.default_rng(seed)
     labeled, hidden, validation, test = _assign_labeled_examples(
         catalog, options, encoder.classes, validation_fraction, rng
     )
     has_own_test = bool(len(catalog.get_labeled_indices(TEST)))
     if not has_own_test and not catalog.groups.astype(bool).any():
         warnings += groups.check_time_order(raw_splits[TRAIN])
-    pool = np.concatenate([hidden, catalog.list_pool(bounds)])
+    pool = np.concatenate([hidden, catalog.list_pool()])
     pool = groups.remove_groups(catalog.groups, pool, np.append(validation, test))
-    table = catalog.fit_table(np.concatenate([labeled, pool]), warnings)
-    x, records = encoding.encode_splits([*raw_splits.values()], table, bounds, warnings)
+    modality = catalog.fit_modality(np.concatenate([labeled, pool]), warnings)
+    x, records = modality.encode_splits([*raw_splits.values()], warnings)
     records = dataclasses.replace(records, groups=catalog.groups)
     visible_labels = np.full(len(x), labels.UNLABELED, object)
     visible_labels[labeled] = catalog.labels[labeled]
@@ -259,14 +262,9 @@ def load_splits(
         exclusion=Exclusion.create(x.select(test), catalog.labels[test], matches),
         pooled_test=select_examples(pooled_test),
         train_sample=select_examples(train_sample[rng.permutation(len(train_sample))]),
-        schema=Schema(
-            encoder.classes,
-            table,
-            None if table else bounds,
-            context.pixel_max,
-            options.group_column,
-        ),
-        has_named_columns=raw_splits[TRAIN].has_named_columns,
+        classes=encoder.classes,
+        modality=modality,
+        group_column=options.group_column,
         test_split_name=test_name if has_own_test else HOLDOUT_NAME,
         validation_copy_count=len(validation) - len(distinct_validation),
         training_index=training_index,
@@ -282,19 +280,21 @@ def load_splits(
 def withhold_examples(splits: Splits, label_count: int, pool_count: int, seed: int) -> Splits:
     """Moves about `label_count` labels to `validation`, and `pool_count` inputs to `held_out`."""
     rng, labeled = np.random.default_rng(seed), splits.labeled
-    kept_count = max(len(labeled) - label_count, len(splits.schema.classes))
-    kept, moved = groups.split_by_group(
+    kept_count = max(len(labeled) - label_count, len(splits.classes))
+    kept, holdout_indices = groups.split_by_group(
         labeled.y, labeled.groups, np.arange(len(labeled)), kept_count, rng
     )
     input_groups = np.append(labeled.groups, splits.pool_groups)
-    pool = groups.remove_groups(input_groups, len(labeled) + np.arange(len(splits.pool)), moved)
+    pool = groups.remove_groups(
+        input_groups, len(labeled) + np.arange(len(splits.pool)), holdout_indices
+    )
     pool, held_out = groups.draw_groups(input_groups, pool, kept, pool_count, rng)
     kept_inputs = np.append(kept, pool)
     inputs, label_arrays = splits.fingerprint_parts
     return dataclasses.replace(
         splits,
         labeled=labeled.select(kept),
-        validation=splits.validation + labeled.select(moved),
+        validation=splits.validation + labeled.select(holdout_indices),
         pool=splits.inputs.select(pool),
         pool_groups=input_groups[pool],
         held_out=splits.held_out + splits.inputs.select(np.sort(held_out)),

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from tfrobust import attacks
-from tfrobust.evaluation.classifier import Classifier
+from tfrobust.evaluation.engine import Engine
 from tfrobust.evaluation.suites import Round, Suite
-from tfrobust.threats import L0, L2, Ball
+from tfrobust.threats import L2, Ball
 from tfrobust.utils.errors import InputError
 
 _MIN_QUERY_COUNT, _MAX_QUERY_COUNT = 400, 1000  # of one run of `MutationSearch`
@@ -14,18 +14,18 @@ _QUICK_VALUE_COUNT, _FULL_VALUE_COUNT = 8, 32  # of `ColumnSearch`
 _FULL_SCAN_FEATURE_COUNT = 25  # On more features, a quick `ColumnSearch` starts with fewer rows.
 
 
-def _plan_query_rounds(round_: Round, threat: Ball, classifier: Classifier) -> Iterator[Round]:
+def _plan_query_rounds(round_: Round, threat: Ball, engine: Engine) -> Iterator[Round]:
     """Yields the replacements of a gradient-free round."""
     is_short = round_.steps < _MIN_QUERY_COUNT
-    if isinstance(threat, L0) and round_.share == 1:
-        share = min(max(_FULL_SCAN_FEATURE_COUNT / classifier.sample[0].size, 0.05), 1.0)
+    if not threat.is_continuous and round_.share == 1:
+        share = min(max(_FULL_SCAN_FEATURE_COUNT / engine.sample[0].size, 0.05), 1.0)
         yield Round(
             "column-search",
             attacks.ColumnSearch(),
             _QUICK_VALUE_COUNT if is_short else _FULL_VALUE_COUNT,
-            share=round(share, 2) if is_short and classifier.has_gradients else 1.0,
+            share=round(share, 2) if is_short and engine.capabilities.has_gradients else 1.0,
         )
-    if not classifier.has_gradients:
+    if not engine.capabilities.has_gradients:
         steps, share = max(round_.steps, _MIN_QUERY_COUNT), max(round_.share, 0.2)
         round_ = dataclasses.replace(round_, steps=steps, share=share)
     yield Round(
@@ -37,22 +37,22 @@ def _plan_query_rounds(round_: Round, threat: Ball, classifier: Classifier) -> I
     )
 
 
-def adapt_rounds(rounds: Iterable[Round], threat: Ball, classifier: Classifier) -> Iterator[Round]:
+def adapt_rounds(rounds: Iterable[Round], threat: Ball, engine: Engine) -> Iterator[Round]:
     """Attacks that the caller named, which run `alone`, are kept."""
-    is_l0 = isinstance(threat, L0)
+    has_edits = not threat.is_continuous
     for round_ in rounds:
         attack = round_.attack
-        if round_.alone and is_l0 and isinstance(attack, attacks.Fab):
+        if round_.alone and has_edits and isinstance(attack, attacks.Fab):
             raise InputError(f"--attacks: {round_.name} does not apply to --norm=l0. Use quick.")
         if round_.alone or isinstance(attack, attacks.RowAttack):
             yield round_
-        elif classifier.has_gradients and not is_l0:
+        elif engine.capabilities.has_gradients and not has_edits:
             yield round_
             # Rounding a continuous solution does not give the best integer point of an L2 ball.
             has_integers = isinstance(threat, L2) and "integer" in threat.constraints
             if has_integers and isinstance(attack, attacks.FeatureSearch):
-                yield from _plan_query_rounds(round_, threat, classifier)
-        elif isinstance(attack, attacks.Apgd) and classifier.has_gradients:
+                yield from _plan_query_rounds(round_, threat, engine)
+        elif isinstance(attack, attacks.Apgd) and engine.capabilities.has_gradients:
             yield dataclasses.replace(
                 round_,
                 name=round_.name.replace("apgd", "edit-search"),
@@ -60,12 +60,12 @@ def adapt_rounds(rounds: Iterable[Round], threat: Ball, classifier: Classifier) 
                 adaptive=round_.adaptive and round_.share < 1,
             )
         elif not attack.uses_gradients:
-            yield from _plan_query_rounds(round_, threat, classifier)
+            yield from _plan_query_rounds(round_, threat, engine)
 
 
-def adapt_suite(suite: Suite, threat: Ball, classifier: Classifier) -> Suite:
-    rounds = list(adapt_rounds(suite.rounds, threat, classifier))
-    if suite.name != "standard" or (classifier.has_gradients and not isinstance(threat, L0)):
+def adapt_suite(suite: Suite, threat: Ball, engine: Engine) -> Suite:
+    rounds = list(adapt_rounds(suite.rounds, threat, engine))
+    if suite.name != "standard" or (engine.capabilities.has_gradients and threat.is_continuous):
         return suite
     title = ", ".join(round_.name for round_ in rounds) + ", with the standard suite's budgets"
     return dataclasses.replace(suite, title=title, warnings=())

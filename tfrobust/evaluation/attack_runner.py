@@ -11,24 +11,24 @@ from tqdm.auto import tqdm
 
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.evaluation.adaptation import adapt_rounds
-from tfrobust.evaluation.classifier import Classifier
+from tfrobust.evaluation.engine import Engine
 from tfrobust.evaluation.report import AdversarialExample
 from tfrobust.evaluation.result_cache import ResultCache
 from tfrobust.evaluation.suites import Round
-from tfrobust.threats import L0, Ball
+from tfrobust.threats import Ball
 
-_MIN_COHORT_SIZE, _MIN_COHORT_INCREMENT = 8, 32
+_MIN_ATTACKED_COUNT, _MIN_INCREMENT = 8, 32
 # Constants of adaptive rounds.
-_MIN_COHORT_STEPS = 4000  # The first cohort has at least this many steps in total.
+_MIN_TOTAL_STEPS = 4000  # The first batch has at least this many steps in total.
 _GAIN_FACTOR = 1.5  # An example is within reach below this multiple of the largest gain.
-_MIN_SCALED_STEPS, _FULL_BUDGET_ROUGHNESS = 1000, 0.12
+_MIN_SCALED_STEPS, _FULL_BUDGET_GAIN = 1000, 0.12
 
 
 @dataclasses.dataclass(frozen=True)
 class Context:
     """What all runners of one evaluation share."""
 
-    classifier: Classifier
+    engine: Engine
     cache: ResultCache
     seed: int
     shows_progress: bool
@@ -72,8 +72,8 @@ class AttackRunner:
         predictions, logits = [], []
         for chunk in x.iter_chunks():
             inputs = threat.convert_inputs(chunk).numpy()
-            predictions.append(context.classifier.predict_classes(inputs))
-            logits.append(context.classifier.compute_logits(inputs))
+            predictions.append(context.engine.predict_classes(inputs))
+            logits.append(context.engine.compute_logits(inputs))
         self.predictions, self.clean_logits = np.concatenate(predictions), np.concatenate(logits)
         self.stable_mask = self.predictions >= 0
         self.skipped_mask = np.zeros(len(x), bool)
@@ -83,7 +83,7 @@ class AttackRunner:
         self._clean_margins = compute_margins(self.clean_logits, self.predictions)
         self._best_margins = self._clean_margins.copy()  # the maximum over all candidates
         # The largest gain, and 90th percentile of the gains, of any long or gradient-free search.
-        self._max_gain = self._roughness = 0.0
+        self._max_gain = self._gain_quantile = 0.0
 
     def read_inputs(self, indices: np.ndarray) -> np.ndarray:
         return self.threat.convert_inputs(self.x[indices]).numpy()
@@ -92,26 +92,26 @@ class AttackRunner:
         """Returns the largest other logit minus that of the prediction, for each example."""
         return self._clean_margins.max(1)
 
-    def get_active_mask(self) -> np.ndarray:
+    def get_pending_mask(self) -> np.ndarray:
         """Returns the examples that the next round attacks."""
         return self.stable_mask & ~self.skipped_mask
 
-    def get_unbroken_mask(self) -> np.ndarray:
+    def get_no_success_mask(self) -> np.ndarray:
         """Returns `stable_mask` without the examples that a search outside the rounds broke."""
         return self.stable_mask & np.isinf(self.min_radii)
 
-    def get_unmoved_mask(self) -> np.ndarray:
+    def get_zero_gain_mask(self) -> np.ndarray:
         """Returns the examples whose margin no candidate has increased."""
         return np.asarray((self._best_margins <= self._clean_margins).all(1))
 
     def run_rounds(self, rounds: Iterable[Round], title_prefix: str = "") -> None:
-        rounds = adapt_rounds(rounds, self.threat, self.context.classifier)
+        rounds = adapt_rounds(rounds, self.threat, self.context.engine)
         for round_ in map(self._scale_steps, rounds):
-            eligible_mask = self.predictions >= 0 if round_.alone else self.get_active_mask()
+            eligible_mask = self.predictions >= 0 if round_.alone else self.get_pending_mask()
             success_mask, attacked_count = np.zeros_like(eligible_mask), 0
-            for cohort in self._iter_cohorts(round_, eligible_mask, success_mask):
-                success_mask |= self.attack_examples(cohort, round_, title_prefix)
-                attacked_count += len(cohort)
+            for index_batch in self._iter_index_batches(round_, eligible_mask, success_mask):
+                success_mask |= self.attack_examples(index_batch, round_, title_prefix)
+                attacked_count += len(index_batch)
             self.stable_mask = self.stable_mask & ~success_mask
             self.results.append(RoundResult(round_, attacked_count, success_mask, self.stable_mask))
 
@@ -139,15 +139,17 @@ class AttackRunner:
 
     def _get_remaining_fractions(self, indices: np.ndarray) -> np.ndarray:
         """Returns best margin / clean margin, which predicts success better than the margin."""
-        if not self.context.classifier.has_gradients:  # A clean probability may be exactly 0.
+        if (
+            not self.context.engine.capabilities.has_gradients
+        ):  # A clean probability may be exactly 0.
             return -self._best_margins[indices].max(1)
         clean_margins = np.minimum(self._clean_margins[indices].max(1), -1e-30)
         return np.maximum(self._best_margins[indices].max(1) / clean_margins, 0)
 
-    def _iter_cohorts(
+    def _iter_index_batches(
         self, round_: Round, eligible_mask: np.ndarray, success_mask: np.ndarray
     ) -> Iterator[np.ndarray]:
-        """Yields the indices to attack. The caller updates `success_mask` after each cohort.
+        """Yields the indices to attack. The caller updates `success_mask` after each batch.
 
         An attack's gain on an example is the decrease of that example's remaining fraction.
         """
@@ -158,10 +160,10 @@ class AttackRunner:
         indices = indices[np.argsort(self._get_remaining_fractions(indices), kind="stable")]
         fractions = self._get_remaining_fractions(indices)
         start = 0
-        end = max_end = max(math.ceil(round_.share * len(indices)), _MIN_COHORT_SIZE)
+        end = max_end = max(math.ceil(round_.share * len(indices)), _MIN_ATTACKED_COUNT)
         if round_.adaptive:
-            min_size = _MIN_COHORT_STEPS // (round_.steps * max(round_.targets, 1))
-            end = max(max_end // 4, min_size, _MIN_COHORT_SIZE)
+            min_size = _MIN_TOTAL_STEPS // (round_.steps * max(round_.targets, 1))
+            end = max(max_end // 4, min_size, _MIN_ATTACKED_COUNT)
         while start < min(end, len(indices)):
             yield indices[start:end]
             start = end
@@ -169,21 +171,21 @@ class AttackRunner:
             max_gain = max(gains.max(), self._max_gain)
             if round_.share < 1 or not round_.attack.uses_gradients:
                 self._max_gain = max_gain
-                self._roughness = max(np.quantile(gains, 0.9), self._roughness)
+                self._gain_quantile = max(np.quantile(gains, 0.9), self._gain_quantile)
             end = min(int(np.searchsorted(fractions, _GAIN_FACTOR * max_gain)), max_end)
             if start < len(indices) and success_mask[indices[start // 2 : start]].mean() >= 0.02:
-                end = max(end, start + max(start // 2, _MIN_COHORT_INCREMENT))
+                end = max(end, start + max(start // 2, _MIN_INCREMENT))
 
     def _scale_steps(self, round_: Round) -> Round:
         """Shortens a long adaptive search, which gains little on a smooth model."""
         if not round_.adaptive or round_.steps < _MIN_SCALED_STEPS:
             return round_
-        factor = np.clip((self._roughness / _FULL_BUDGET_ROUGHNESS) ** 2, 0.1, 1)
+        factor = np.clip((self._gain_quantile / _FULL_BUDGET_GAIN) ** 2, 0.1, 1)
         return dataclasses.replace(round_, steps=round(round(factor, 1) * round_.steps))
 
     def attack_examples(self, indices: np.ndarray, round_: Round, title_prefix: str) -> np.ndarray:
         """Runs all restarts and targets of `round_`. Returns a success mask over all examples."""
-        classifier, success_mask = self.context.classifier, np.zeros_like(self.stable_mask)
+        engine, success_mask = self.context.engine, np.zeros_like(self.stable_mask)
         is_refinement = round_.share < 1 or round_.attack.minimizes_norm
         margins = self._best_margins if is_refinement else self._clean_margins
         targets = np.argsort(-margins[indices], 1, kind="stable")[:, :-1]
@@ -196,7 +198,7 @@ class AttackRunner:
             desc=title_prefix + round_.name, total=len(queue), leave=False, disable=disable
         ) as progress_bar:
             while len(queue):
-                batch = classifier.get_first_batch(queue, round_.attack.width)
+                batch = engine.get_first_batch(queue, round_.attack.width)
                 stream_id = zlib.crc32(repr((round_, int(batch[0]), int(indices[0]))).encode())
                 success_mask[
                     self._attack_batch(round_, run_indices[batch], run_targets[batch], stream_id)
@@ -211,14 +213,14 @@ class AttackRunner:
         self, round_: Round, indices: np.ndarray, targets: np.ndarray, stream_id: int
     ) -> np.ndarray:
         """Runs one attack, validates its candidates, and returns the indices that it broke."""
-        classifier, threat = self.context.classifier, self.threat
+        engine, threat = self.context.engine, self.threat
         x, labels = self.read_inputs(indices), self.predictions[indices]
         batch, seed = (x, labels, targets.astype(np.int32)), (stream_id >> 1, self.context.seed)
 
         def run_attack() -> tuple[np.ndarray, ...]:
-            x_adv = classifier.run_attack(round_, threat, batch, seed)
+            x_adv = engine.run_attack(round_, threat, batch, seed)
             x_adv, predictions = self._classify_candidates(x, x_adv, labels)
-            margins = compute_margins(classifier.compute_logits(x_adv), labels)
+            margins = compute_margins(engine.compute_logits(x_adv), labels)
             return predictions, margins, x_adv[predictions != labels]
 
         key = [round_, seed, *threat.get_cache_key(), *batch]
@@ -235,7 +237,7 @@ class AttackRunner:
         """Returns `x_adv` with `x` for each invalid candidate, and the worst vote on each."""
         x_adv, invalid_mask = x_adv.copy(), ~self.threat.contains(x, x_adv, self.threat.epsilon)
         x_adv[invalid_mask] = x[invalid_mask]
-        votes = self.context.classifier.collect_votes(x_adv)
+        votes = self.context.engine.collect_votes(x_adv)
         return x_adv, votes[np.arange(len(x)), (votes != labels[:, None]).argmax(1)]
 
     def record_candidates(
@@ -253,13 +255,9 @@ class AttackRunner:
     def _record_success(
         self, index: int, x: np.ndarray, example: AdversarialExample, replaces: bool = False
     ) -> None:
-        if isinstance(self.threat, L0):
-            norm = float(self.threat.count_edits(x[None], example.x[None])[0])
+        norm = self.threat.measure_perturbation(x, example.x)
+        if not self.threat.is_continuous:
             replaces = norm < self.min_radii[index]
-        else:
-            scale = self.threat.limits[2]
-            delta = (example.x.astype(np.float64) - x) / np.where(scale > 0, scale, 1)
-            norm = float(np.linalg.norm(delta.ravel(), self.threat.order))
         if replaces or index not in self.adversarial_examples:
             self.adversarial_examples[index] = example
         self.min_radii[index] = min(self.min_radii[index], norm)

@@ -8,7 +8,6 @@ import numpy as np
 from tfrobust.evaluation import suites
 from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.evaluation.report import Diagnostic
-from tfrobust.threats import L0
 
 _SAMPLE_SIZE = 64
 _NEGLIGIBLE_ACCURACY = 0.01  # An accuracy this low cannot be overstated by more.
@@ -19,7 +18,7 @@ def run_checks(
 ) -> list[Diagnostic]:
     """Checks the attacks that `runner` has run. Signs of gradient masking add one more attack."""
     diagnostics = []
-    if not runner.context.classifier.has_gradients:
+    if not runner.context.engine.capabilities.has_gradients:
         diagnostics += _check_query_search(runner) if suite.is_complete else []
     elif symptoms := [
         *_check_gradients(runner, uses_bpda),
@@ -31,7 +30,7 @@ def run_checks(
         runner.run_rounds([dataclasses.replace(round_, name=f"{round_.name} (added)")])
         message = " ".join([*symptoms, "A full gradient-free search was added."])
         if is_failure := bool(
-            np.mean(runner.get_unbroken_mask() & ~verified_mask) > _NEGLIGIBLE_ACCURACY
+            np.mean(runner.get_no_success_mask() & ~verified_mask) > _NEGLIGIBLE_ACCURACY
         ):
             message += (
                 " The model masks its gradients, so its true robustness may be far lower. "
@@ -45,7 +44,7 @@ def run_checks(
 
 def _check_query_search(runner: AttackRunner) -> list[Diagnostic]:
     """Without gradients, a longer search on a sample shows whether the attacks have converged."""
-    indices = runner.context.sample_indices(runner.get_active_mask(), _SAMPLE_SIZE)
+    indices = runner.context.sample_indices(runner.get_pending_mask(), _SAMPLE_SIZE)
     rounds, diagnostics = [suites.plan_gradient_free_round(runner.x.shape[1:])], []
     success_count = len(indices) - len(runner.attack_subset(indices, rounds, "spot check: "))
     if success_count > max(0.05 * len(indices), 1):
@@ -54,14 +53,15 @@ def _check_query_search(runner: AttackRunner) -> list[Diagnostic]:
             "the attacks, so the true robustness is lower. Try --attacks=standard."
         )
         diagnostics.append(Diagnostic(message, is_failure=True))
-    if (estimator := runner.context.classifier.estimator) and estimator.trees is None:
-        message = "The estimator has no gradients and no readable trees, so the search was random."
-        unbroken_mask = runner.get_unbroken_mask() & runner.get_active_mask()
-        unmoved_count = np.sum(unbroken_mask & runner.get_unmoved_mask())
-        if is_flat := bool(unmoved_count > 0.5 * unbroken_mask.sum()):
+    if runner.context.engine.classifier.trees is None:
+        message = "The model has no gradients and no readable trees, so the search was random."
+        no_success_mask = runner.get_no_success_mask() & runner.get_pending_mask()
+        zero_gain_count = np.sum(no_success_mask & runner.get_zero_gain_mask())
+        if is_flat := bool(zero_gain_count > 0.5 * no_success_mask.sum()):
             message += (
-                f" Its probabilities gave no direction for {unmoved_count} of "
-                f"{unbroken_mask.sum()} unbroken examples, so its true robustness may be far lower."
+                f" Its probabilities gave no direction for {zero_gain_count} of "
+                f"{no_success_mask.sum()} unbroken examples, so its true robustness may be far "
+                "lower."
             )
         diagnostics.append(Diagnostic(message, is_flat))
     return diagnostics
@@ -69,11 +69,12 @@ def _check_query_search(runner: AttackRunner) -> list[Diagnostic]:
 
 def check_decision_rule(runner: AttackRunner) -> list[Diagnostic]:
     """An estimator's `predict` may apply a rule other than a threshold, which no score reveals."""
-    estimator = runner.context.classifier.estimator
     indices = runner.context.sample_indices(runner.stable_mask, 1000)
-    if estimator is None or not len(indices):
+    if not len(indices):
         return []
-    count = estimator.count_overridden_predictions(runner.read_inputs(indices))
+    count = runner.context.engine.classifier.count_overridden_predictions(
+        runner.read_inputs(indices)
+    )
     message = (
         f"The estimator's `predict` is no threshold on its probabilities for {count} of "
         f"{len(indices)} examples. The attacks follow the probabilities, so they may miss inputs "
@@ -84,8 +85,8 @@ def check_decision_rule(runner: AttackRunner) -> list[Diagnostic]:
 
 def needs_bpda(runner: AttackRunner) -> bool:
     """Whether smoothing the model's step functions changes its gradient."""
-    indices = runner.context.sample_indices(runner.get_active_mask(), 16)
-    if not (runner.context.classifier.has_step_functions and len(indices)):
+    indices = runner.context.sample_indices(runner.get_pending_mask(), 16)
+    if not (runner.context.engine.has_step_functions and len(indices)):
         return False
     plain, smoothed = (np.nan_to_num(_compute_gradients(runner, indices, s)) for s in (False, True))
     return bool(np.abs(plain - smoothed).sum() > 0.01 * np.abs(smoothed).sum())
@@ -97,13 +98,13 @@ def _compute_gradients(runner: AttackRunner, indices: np.ndarray, uses_bpda: boo
     noise = np.random.default_rng(0).uniform(-1, 1, x.shape).astype(np.float32)
     noise /= np.linalg.norm(noise[0].ravel(), runner.threat.order)
     x_noisy = np.clip(x + np.float32(runner.threat.epsilon) * scale * noise, low, high)
-    labels, classifier = runner.predictions[indices], runner.context.classifier
-    gradients = [classifier.compute_gradients(inputs, labels, uses_bpda) for inputs in (x, x_noisy)]
+    labels, engine = runner.predictions[indices], runner.context.engine
+    gradients = [engine.compute_gradients(inputs, labels, uses_bpda) for inputs in (x, x_noisy)]
     return np.where(scale > 0, gradients, 0).reshape(2, len(x), -1)
 
 
 def _check_gradients(runner: AttackRunner, uses_bpda: bool) -> list[str]:
-    indices = runner.context.sample_indices(runner.get_active_mask(), _SAMPLE_SIZE)
+    indices = runner.context.sample_indices(runner.get_pending_mask(), _SAMPLE_SIZE)
     if not len(indices):
         return []
     gradients = _compute_gradients(runner, indices, uses_bpda)
@@ -121,39 +122,46 @@ def _check_gradients(runner: AttackRunner, uses_bpda: bool) -> list[str]:
 def _check_gradient_free_successes(runner: AttackRunner) -> list[str]:
     """Gradient-free attacks should add few successes to those of gradient attacks."""
     masks = [r.success_mask for r in runner.results if r.round.attack.uses_gradients]
-    if not masks or isinstance(runner.threat, L0):  # A gradient says little about a large edit.
+    if not masks or not runner.threat.is_continuous:  # A gradient says little about a large edit.
         return []
     success_count = np.sum(~np.any(masks, 0) & (runner.predictions >= 0) & ~runner.stable_mask)
-    survivor_count = success_count + runner.get_unbroken_mask().sum()
-    if success_count < max(5, 0.1 * survivor_count):
+    robust_count = success_count + runner.get_no_success_mask().sum()
+    if success_count < max(5, 0.1 * robust_count):
         return []
     return [
-        f"Attacks without gradients broke {success_count} of the {survivor_count} examples that "
+        f"Attacks without gradients broke {success_count} of the {robust_count} examples that "
         "withstood the gradient attacks."
     ]
 
 
 def _check_unlimited_radius(runner: AttackRunner, uses_bpda: bool) -> list[str]:
     """If every input is allowed, an effective attack succeeds on every example."""
-    threat, indices = runner.threat, runner.context.sample_indices(runner.get_active_mask(), 32)
+    threat, indices = runner.threat, runner.context.sample_indices(runner.get_pending_mask(), 32)
     # A frozen or constrained feature may determine the class.
-    if not len(indices) or not np.all(threat.scale) or threat.constraints or isinstance(threat, L0):
+    if (
+        not len(indices)
+        or not np.all(threat.scale)
+        or threat.constraints
+        or not threat.is_continuous
+    ):
         return []
     radius = threat.compute_diameter(runner.x.shape[1:])
     if np.isinf(radius):
         magnitude = float(np.abs(runner.read_inputs(indices) / threat.scale).max())
         radius = 100 * max(threat.epsilon, magnitude)
-    survivors, max_survivor_count = indices, max(2, 0.1 * len(indices))
+    robust_indices, max_robust_count = indices, max(2, 0.1 * len(indices))
     # Far from the data even a smooth model can have zero gradients, so smaller radii count too.
     for fraction in (1, 1 / 4, 1 / 16, 1 / 64):
         rounds, epsilon = (
             suites.plan_gradient_rounds(uses_bpda),
             max(fraction * radius, threat.epsilon),
         )
-        survivors = runner.attack_subset(survivors, rounds, "unlimited radius: ", epsilon)
-        if len(survivors) < max_survivor_count:
+        robust_indices = runner.attack_subset(robust_indices, rounds, "unlimited radius: ", epsilon)
+        if len(robust_indices) < max_robust_count:
             return []
-    return [f"{len(survivors)} of {len(indices)} examples survive gradient attacks at any radius."]
+    return [
+        f"{len(robust_indices)} of {len(indices)} examples survive gradient attacks at any radius."
+    ]
 
 
 def _run_spot_check(runner: AttackRunner) -> Diagnostic:

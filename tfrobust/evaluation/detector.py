@@ -12,36 +12,22 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from tfrobust.data.labels import to_class_names
 from tfrobust.evaluation import suites
 from tfrobust.evaluation.adaptation import adapt_rounds
+from tfrobust.evaluation.analysis import AttackedExamples, Section
 from tfrobust.evaluation.attack_runner import AttackRunner, compute_margins
-from tfrobust.evaluation.checks import check_degenerate_predictions
 from tfrobust.evaluation.intervals import compute_interval
 from tfrobust.evaluation.metrics import compute_metrics
 from tfrobust.evaluation.report import DetectionPoint, Diagnostic, Report, Verdicts
-from tfrobust.utils.errors import InputError, suggest_name
+from tfrobust.evaluation.scorer import Scorer
 
 _FALSE_POSITIVE_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 _CURVE_STEPS, _CURVE_TARGET_COUNT = 30, 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Detector:
-    """`clean_runner` holds the predictions on all examples, and runs no attack."""
-
-    clean_runner: AttackRunner
-    labels: np.ndarray
+class Detector(Scorer):
     class_index: int
-    classes: list[str]
-
-    @classmethod
-    def create(
-        cls, runner: AttackRunner, labels: np.ndarray, classes: list[str], attacked_class: str | int
-    ) -> "Detector":
-        if (name := str(to_class_names([attacked_class], keep_minus_one=True)[0])) not in classes:
-            raise InputError(f"attacked_class={name} is no class. {suggest_name(name, classes)}")
-        return cls(runner, labels, classes.index(name), classes)
 
     @property
     def attacked_indices(self) -> np.ndarray:
@@ -74,7 +60,7 @@ class Detector:
         predictions = self.clean_runner.predictions
         scores = self.clean_scores
         if np.any(predictions < 0) or np.all(predictions == self.class_index) or not np.ptp(scores):
-            return check_degenerate_predictions(predictions, self.labels, self.classes)
+            return super().check_degenerate_scores()
         is_positive = self.labels[self.labels >= 0] == self.class_index
         counts = np.bincount(is_positive, minlength=2)
         if counts.sum() < 20 or counts.min() < 5:
@@ -93,7 +79,7 @@ class Detector:
         self, runner: AttackRunner, rounds: Sequence[suites.Round], threshold: float
     ) -> np.ndarray:
         """Returns the lowest score found for each example. Attacks stop only below `threshold`."""
-        classifier, threat = runner.context.classifier, runner.threat
+        engine, threat = runner.context.engine, runner.threat
         scores = self._compute_scores(runner.clean_logits)
         targets = np.argsort(-runner.clean_logits, 1, kind="stable").astype(np.int32)
         targets = targets[targets != self.class_index].reshape(len(scores), -1)
@@ -101,7 +87,7 @@ class Detector:
 
         def update_scores(indices: np.ndarray, x_adv: np.ndarray) -> None:
             is_valid = threat.contains(runner.read_inputs(indices), x_adv, threat.epsilon)
-            new_scores = self._compute_scores(classifier.compute_logits(x_adv))
+            new_scores = self._compute_scores(engine.compute_logits(x_adv))
             scores[indices] = np.minimum(scores[indices], np.where(is_valid, new_scores, np.inf))
 
         def attack_batch(round_: suites.Round, indices: np.ndarray, rank: int) -> np.ndarray:
@@ -110,21 +96,25 @@ class Detector:
             seed = zlib.crc32(repr((round_, rank)).encode()) >> 1, runner.context.seed
             key = ["score", round_, seed, threshold, *threat.get_cache_key(), *batch]
             return runner.context.cache.get_or_compute(
-                key, lambda: [classifier.run_attack(round_, threat, batch, seed, offsets)]
+                key, lambda: [engine.run_attack(round_, threat, batch, seed, offsets)]
             )[0]
 
-        for round_ in adapt_rounds(rounds, threat, classifier) if threat.epsilon else ():
+        for round_ in adapt_rounds(rounds, threat, engine) if threat.epsilon else ():
             for rank in range(np.clip(round_.targets, 1, targets.shape[1])):
                 remaining = np.flatnonzero(scores > threshold)
-                for indices in classifier.split_batches(remaining, round_.attack.width):
+                for indices in engine.split_batches(remaining, round_.attack.width):
                     x_adv = attack_batch(round_, indices, rank)
                     update_scores(indices, x_adv)
                     runner.record_candidates(indices, x_adv)
-        for indices in classifier.split_batches(np.array(sorted(runner.adversarial_examples), int)):
+        for indices in engine.split_batches(np.array(sorted(runner.adversarial_examples), int)):
             update_scores(indices, np.stack([runner.adversarial_examples[i].x for i in indices]))
         return scores
 
-    def compute_curve(
+    def compute_section(self, examples: AttackedExamples) -> Section:
+        curve = self._compute_curve(examples.runner, examples.suite, examples.uses_bpda)
+        return Section(detection_curve=curve)
+
+    def _compute_curve(
         self, runner: AttackRunner, suite: suites.Suite, uses_bpda: bool
     ) -> list[DetectionPoint]:
         """Returns recall at several false-positive rates. `runner` has the attacked examples."""
@@ -144,7 +134,7 @@ class Detector:
                     dataclasses.replace(targeted, steps=_CURVE_STEPS, targets=_CURVE_TARGET_COUNT),
                     suites.plan_gradient_free_round(runner.x.shape[1:], 100),
                 ]
-                if not runner.context.classifier.has_gradients:
+                if not runner.context.engine.capabilities.has_gradients:
                     rounds = [suites.plan_gradient_free_round(runner.x.shape[1:], 1000)]
             lowest_scores = self._minimize_scores(runner, rounds, min(float(thresholds[-1]), 0.0))
             attacked_scores = lowest_scores[is_positive[self.attacked_indices]]
@@ -159,8 +149,13 @@ class Detector:
             for rate, threshold in zip(rates, thresholds, strict=True)
         ]
 
-    def expand_verdicts(self, verdicts: Verdicts) -> Verdicts:
-        """Returns the verdicts of all examples, given those of the attacked ones."""
+    def expand_results(
+        self, verdicts: Verdicts, fields: dict[str, Any]
+    ) -> tuple[Verdicts, dict[str, Any]]:
+        verdicts = self._expand_verdicts(verdicts)
+        return verdicts, self._compute_metrics(verdicts, fields)
+
+    def _expand_verdicts(self, verdicts: Verdicts) -> Verdicts:
         indices, runner = self.attacked_indices, self.clean_runner
 
         def expand_mask(mask: np.ndarray) -> np.ndarray:
@@ -176,11 +171,10 @@ class Detector:
             attacked=expand_mask(np.ones(len(indices), bool)),
         )
 
-    def compute_metrics(
-        self, verdicts: Verdicts, attacked_fields: dict[str, Any], classes: list[str]
+    def _compute_metrics(
+        self, verdicts: Verdicts, attacked_fields: dict[str, Any]
     ) -> dict[str, Any]:
-        """Returns the fields of `Report`, given those computed on the attacked examples."""
-        fields = compute_metrics(dataclasses.replace(verdicts, proved=None), [], classes)
+        fields = compute_metrics(dataclasses.replace(verdicts, proved=None), [], self.classes)
         is_labeled, is_positive = self.labels >= 0, self.labels == self.class_index
         names = {"stability": "stability"}
         if is_positive.any():
@@ -202,7 +196,7 @@ class Detector:
             precision = average_precision_score(is_positive[is_labeled], scores)
             fields["average_precision"] = float(precision)
         return fields | {
-            "attacked_class": classes[self.class_index],
+            "attacked_class": self.classes[self.class_index],
             "attacked_examples": attacked_fields["examples"] if len(self.attacked_indices) else 0,
             "attacks": attacked_fields["attacks"],
         }

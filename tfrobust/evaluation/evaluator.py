@@ -1,6 +1,7 @@
 """`tfrobust.evaluate`: runs the attacks, checks them, and computes the curves and metrics."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,18 +19,18 @@ from tfrobust.evaluation import (
     metrics,
     pool,
     population,
-    single_edit,
     suites,
     verification,
 )
 from tfrobust.evaluation.adaptation import adapt_suite
+from tfrobust.evaluation.analysis import Analysis, AttackedExamples, Section, merge_sections
 from tfrobust.evaluation.attack_runner import AttackRunner, Context
-from tfrobust.evaluation.classifier import GRADIENT_DRAW_COUNT, VOTE_COUNT, Model
-from tfrobust.evaluation.detector import Detector
+from tfrobust.evaluation.criteria import create_criterion
+from tfrobust.evaluation.engine import GRADIENT_DRAW_COUNT, VOTE_COUNT
 from tfrobust.evaluation.report import Diagnostic, Report, Verdicts
 from tfrobust.evaluation.result_cache import ResultCache
-from tfrobust.evaluation.sparsity import reduce_changes
-from tfrobust.networks.foreign import Estimator
+from tfrobust.evaluation.scorer import Scorer
+from tfrobust.registries import MODALITIES
 from tfrobust.threats import L0, Ball
 from tfrobust.utils import hardware
 from tfrobust.utils.errors import InputError
@@ -44,7 +45,7 @@ _VERSIONS = {
 
 
 def evaluate(
-    model: Model | Estimator,
+    model: object,
     data: inputs.EvaluationData,
     threat: Ball,
     attacks: suites.SuiteRequest = "quick",
@@ -62,6 +63,7 @@ def evaluate(
     column_names: Sequence[str] | None = None,
     groups: ArrayLike | None = None,
     exclude_training: bool = True,
+    analyses: Sequence[Analysis] | None = None,
 ) -> Report:
     """Measures the fraction of predictions that withstand every attack within `threat`.
 
@@ -89,116 +91,116 @@ def evaluate(
         groups: Each example's subject, such as a patient. The intervals then count subjects.
         exclude_training: Whether to treat the model's training examples and their copies as
             unlabeled. They are known for a model from `networks.load` or `train`.
+        analyses: What follows the attacks, in place of the audit that `edit_threat` selects.
+
+    Returns:
+        The metrics, and in `verdicts` the result for each example, in input order.
+
+    Raises:
+        InputError: The model, the data and the threat do not fit each other.
     """
     start_time = time.perf_counter()
     if not isinstance(threat, Ball):
         raise InputError("threat must be Linf, L2 or L0. For the Wasserstein attack, pass gammas.")
     curves.validate_curve_options(threat, radii, gammas)
-    classifier, x, labels, names = inputs.prepare_inputs(model, data, threat, classes, jit_compile)
-    group_names, given_labels = inputs.read_groups(groups, len(x)), labels
+    engine, x, labels, names = inputs.prepare_inputs(model, data, threat, classes, jit_compile)
+    suite = adapt_suite(suites.plan_suite(attacks, x.shape[1:], len(names)), threat, engine)
+    if analyses is None:
+        column_names = column_names or inputs.get_column_names(model, data)
+        keywords = {"edit_threat": edit_threat, "column_names": column_names}
+        analyses = [a for kind in MODALITIES for a in kind.infer_analyses(threat, x, **keywords)]
+    analyses = [
+        *analyses,
+        functools.partial(curves.compute_radius_curve, radii=radii),
+        functools.partial(curves.compute_wasserstein_curve, gammas=gammas),
+    ]
+    group_names = inputs.read_groups(groups, len(x))
     is_copy = population.find_training_copies(model if exclude_training else None, x, group_names)
-    is_excluded = is_copy & ((labels >= 0) & ~is_copy).any()
-    labels = np.where(is_excluded, -1, labels).astype(np.int32)
-    suite = adapt_suite(suites.plan_suite(attacks, x.shape[1:], len(names)), threat, classifier)
-    column_names = column_names or inputs.get_column_names(model, data)
-    audit_plan = single_edit.plan_audit(threat, x, edit_threat, column_names)
-    context = Context(classifier, ResultCache(journal, classifier), seed, progress)
-    runner = AttackRunner(context, x, threat)
+    runner = AttackRunner(Context(engine, ResultCache(journal, engine), seed, progress), x, threat)
+    scored_labels = population.hide_labels(labels, is_copy)
+    scorer = create_criterion(attacked_class).create_scorer(runner, scored_labels, names)
 
-    detector = None
-    if attacked_class is not None:
-        detector = Detector.create(runner, labels, names, attacked_class)
-    defects = (
-        detector.check_degenerate_scores()
-        if detector
-        else checks.check_degenerate_predictions(runner.predictions, labels, names)
+    report = _compute_report(scorer, suite, analyses, self_check)
+    report = report.with_diagnostics(
+        *checks.check_labels(labels, names, is_inferred=classes is None)
     )
-    failures = checks.check_class_order(runner.predictions, labels, names) or defects
+    report = population.describe_exclusion(report, labels, is_copy)
+    report = population.count_groups(report, group_names)
+    unlabeled_indices = np.flatnonzero((labels < 0) & ~is_copy)
+    if report.verdicts and pool.is_pool_applicable(report, len(unlabeled_indices)):
+        test = pool.Sample(report.verdicts, np.flatnonzero(scored_labels >= 0))
+        report = pool.add_pool_estimate(
+            report, test, pool.Sample(report.verdicts, unlabeled_indices)
+        )
+    return dataclasses.replace(report, seconds=round(time.perf_counter() - start_time, 2))
+
+
+def _compute_report(
+    scorer: Scorer, suite: suites.Suite, analyses: Sequence[Analysis], self_check: bool
+) -> Report:
+    """Checks the clean predictions, then verifies, attacks and analyzes the attacked examples."""
+    runner, labels = scorer.clean_runner, scorer.labels
+    context, threat = runner.context, runner.threat
+    defects = scorer.check_degenerate_scores()
+    failures = checks.check_class_order(runner.predictions, labels, scorer.classes) or defects
     diagnostics = [Diagnostic(message, is_failure=True) for message in failures]
     diagnostics += checks.check_decision_rule(runner)
-    diagnostics += checks.check_labels(given_labels, names, is_inferred=classes is None)
-    if is_copy.any() and not is_excluded.any():
-        message = (
-            f"{is_copy.sum():,} of the {len(x):,} examples are training examples of the model or "
-            "copies of them, and no other has a label. Evaluate it on held-out examples."
-        )
-        diagnostics.append(Diagnostic(message, is_copy.mean() > population.MIN_EXCLUDED_FRACTION))
     if not self_check:
         diagnostics.append(Diagnostic("The checks were disabled by self_check=False.", True))
     # No further attack could make a degenerate model's accuracy meaningful.
-    is_degenerate = bool(failures) and bool((labels >= 0).any())
-    if detector:
-        if len(indices := detector.attacked_indices):
-            runner, labels = AttackRunner(context, x.select(indices), threat), labels[indices]
-        else:
-            suite = suites.plan_suite("none")
-            diagnostics.append(Diagnostic(f"No example has the class {attacked_class}.", True))
-    runs_checks = self_check and bool(suite.rounds) and threat.epsilon > 0 and not is_degenerate
+    runs_checks = self_check and threat.epsilon > 0 and not (failures and (labels >= 0).any())
+    if not len(indices := scorer.attacked_indices):
+        suite = suites.plan_suite("none")
+        diagnostics.append(Diagnostic("No example has the class of --attacked_class.", True))
+    elif len(indices) < len(labels):
+        runner, labels = AttackRunner(context, runner.x.select(indices), threat), labels[indices]
+    runs_checks = runs_checks and bool(suite.rounds)
+
     verified, unsupported_layer = verification.verify_predictions(runner)
     verified_mask = np.zeros(len(labels), bool) if verified is None else verified
     uses_bpda = runs_checks and checks.needs_bpda(runner)
     diagnostics += run_attacks(runner, labels, suite, uses_bpda, verified_mask)
     if runs_checks:
         diagnostics += checks.run_checks(runner, suite, uses_bpda, verified_mask)
-    detection_curve = detector.compute_curve(runner, suite, uses_bpda) if detector else []
-    audit_fields = {}
-    if audit_plan and suite.rounds:
-        audit_fields = single_edit.run_audit(runner, labels, audit_plan)
-        reduce_changes(runner)
-    radius_curve = curves.compute_radius_curve(runner, labels, suite, radii, uses_bpda)
-    wasserstein_curve = curves.compute_wasserstein_curve(runner, labels, suite, gammas)
+    examples = AttackedExamples(runner, labels, suite, uses_bpda)
+    sections = [analysis(examples) for analysis in (scorer.compute_section, *analyses)]
     verification.check_verification(runner, verified_mask)
 
-    stable = runner.get_unbroken_mask() if suite.rounds else verified_mask
     verdicts = Verdicts(
         runner.predictions,
         labels,
-        stable,
+        runner.get_no_success_mask() if suite.rounds else verified_mask,
         runner.read_inputs,
         runner.adversarial_examples,
         verified,
         margins=runner.get_clean_margins(),
     )
     scored = dataclasses.replace(verdicts, stable=curves.get_scored_stable_mask(runner, suite))
-    fields = metrics.compute_metrics(scored, runner.results, names)
-    if detector:
-        verdicts = detector.expand_verdicts(verdicts)
-        fields = detector.compute_metrics(verdicts, fields, names)
-    intervals = fields["intervals"] | audit_fields.get("intervals", {})
-    report = Report(
-        **fields | audit_fields | {"intervals": intervals},
-        detection_curve=detection_curve,
+    fields = metrics.compute_metrics(scored, runner.results, scorer.classes)
+    verdicts, fields = scorer.expand_results(verdicts, fields)
+    section = functools.reduce(merge_sections, sections, Section(intervals=fields["intervals"]))
+    fields.update(section)
+    return Report(
+        **fields,
         diagnostics=tuple(diagnostics),
         suite=suite.name,
         suite_title=suite.title,
-        radius_curve=radius_curve,
-        wasserstein=wasserstein_curve,
         threat=metrics.describe_threat(threat),
-        seed=seed,
-        seconds=round(time.perf_counter() - start_time, 2),
+        seed=context.seed,
+        seconds=0.0,
         versions=_VERSIONS,
-        device=hardware.describe_device(classifier.strategy),
+        device=hardware.describe_device(context.engine.strategy),
         unsupported_layer=unsupported_layer,
         verdicts=verdicts,
         is_degenerate=bool(defects),
     )
-    if is_excluded.any():
-        report = population.describe_exclusion(report, given_labels, is_excluded)
-    if group_names.astype(bool).any():
-        report = population.count_groups(report, group_names)
-    unlabeled_indices = np.flatnonzero((given_labels < 0) & ~is_copy)
-    if not pool.is_pool_applicable(report, len(unlabeled_indices)):
-        return report
-    assert report.verdicts is not None
-    test = pool.Sample(report.verdicts, np.flatnonzero(labels >= 0))
-    return pool.add_pool_estimate(report, test, pool.Sample(report.verdicts, unlabeled_indices))
 
 
 def is_nearly_verified(runner: AttackRunner, verified_mask: np.ndarray) -> bool:
     """Whether so few examples are neither verified nor broken that all can have full budgets."""
     verified_count = verified_mask.sum()
     max_count = min(verified_count / 2, max(_MIN_REMAINDER_COUNT, verified_count / 10))
-    return bool(0 < runner.get_active_mask().sum() <= max_count)
+    return bool(0 < runner.get_pending_mask().sum() <= max_count)
 
 
 def run_attacks(
@@ -212,7 +214,7 @@ def run_attacks(
     if not suite.rounds:
         return [Diagnostic("No attack was run, so robustness is unknown.", is_failure=True)]
     messages = list(suite.warnings)
-    if runner.context.classifier.is_stochastic:
+    if runner.context.engine.is_stochastic:
         messages.append(
             f"The model is random at inference. Attacks average {GRADIENT_DRAW_COUNT} calls. A "
             f"prediction is the mode of {VOTE_COUNT} calls, and is robust only if all agree."
@@ -231,6 +233,6 @@ def run_attacks(
     if suite.name == "quick" and is_nearly_verified(runner, verified_mask):
         shape, class_count = runner.x.shape[1:], runner.clean_logits.shape[1]
         runner.run_rounds(suites.plan_remainder_rounds(shape, class_count))
-    if suite.name == "standard" and runner.context.classifier.supports_bfloat16:
+    if suite.name == "standard" and runner.context.engine.supports_bfloat16:
         runner.run_rounds([suites.FLOAT32_ROUND])
     return [Diagnostic(message) for message in messages]

@@ -1,7 +1,7 @@
 """Validates the examples of an evaluation against the model and the threat."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,9 +12,8 @@ from tfrobust.data import arrays
 from tfrobust.data.groups import to_group_names
 from tfrobust.data.indexed_array import IndexedArray, as_indexed_array
 from tfrobust.data.labels import LabelEncoder
-from tfrobust.evaluation import estimator
-from tfrobust.evaluation.classifier import Classifier, Model, get_classifier
-from tfrobust.networks.foreign import Estimator
+from tfrobust.evaluation.engine import Engine, get_engine
+from tfrobust.models.base import create_classifier
 from tfrobust.threats import Threat
 from tfrobust.utils.errors import InputError, format_names
 
@@ -24,7 +23,7 @@ EvaluationData: TypeAlias = (
 
 
 class Inputs(NamedTuple):
-    classifier: Classifier
+    engine: Engine
     x: IndexedArray
     labels: np.ndarray  # class indices; -1 for an unlabeled example
     classes: list[str]
@@ -63,7 +62,7 @@ def read_groups(groups: ArrayLike | None, example_count: int) -> np.ndarray:
     return to_group_names(pd.Series(np.asarray(groups)))
 
 
-def get_column_names(model: Model | Estimator, data: EvaluationData) -> list[str] | None:
+def get_column_names(model: object, data: EvaluationData) -> list[str] | None:
     """Returns the columns of a DataFrame in `data`, or else those of a fitted estimator."""
     x = data[0] if isinstance(data, tuple | list) and len(data) == 2 else data
     expected_names = list(map(str, getattr(model, "feature_names_in_", ())))
@@ -77,7 +76,7 @@ def get_column_names(model: Model | Estimator, data: EvaluationData) -> list[str
 
 
 def prepare_inputs(
-    model: Model | Estimator,
+    model: object,
     data: EvaluationData,
     threat: Threat,
     classes: Sequence[str] | None,
@@ -91,12 +90,10 @@ def prepare_inputs(
             x = IndexedArray.from_batches(chunk.reshape(-1, *shape) for chunk in x.iter_chunks())
     validate_inputs(threat, x, "The inputs")
     sample = threat.convert_inputs(x.sample(16)).numpy()
-    if hasattr(model, "predict_proba"):
-        get_column_names(model, data)  # Refuses columns in another order.
-        model = estimator.EstimatorModel(cast(Estimator, model), sample)
-        classes = model.classes if classes is None else classes
-    classifier = get_classifier(model, sample, jit_compile)
-    class_count = classifier.output_format.classes
+    get_column_names(model, data)  # Refuses columns in another order.
+    engine = get_engine(create_classifier(model, sample), sample, jit_compile)
+    classes = engine.classifier.classes if classes is None else classes
+    class_count = engine.output_format.classes
     if classes is None:
         encoder = LabelEncoder.for_model(y, class_count)
     elif len(classes) == class_count:
@@ -106,19 +103,19 @@ def prepare_inputs(
     labels = encoder.encode(y)
     if len(labels) != len(x):
         raise InputError(f"There are {len(x):,} inputs but {len(labels):,} labels.")
-    return Inputs(classifier, x, labels, encoder.classes)
+    return Inputs(engine, x, labels, encoder.classes)
 
 
 def predict_logits(
-    model: Model | Estimator,
+    model: object,
     x: np.ndarray | IndexedArray,
     threat: Threat,
     classes: Sequence[str] | None,
 ) -> tuple[np.ndarray, list[str]]:
     """Returns the float32 logits of `x` and the class names. `threat` gives the input bounds."""
-    classifier, x, _, names = prepare_inputs(model, x, threat, classes)
+    engine, x, _, names = prepare_inputs(model, x, threat, classes)
     chunks = (threat.convert_inputs(chunk).numpy() for chunk in x.iter_chunks())
-    logits = np.concatenate([classifier.compute_logits(chunk) for chunk in chunks])
+    logits = np.concatenate([engine.compute_logits(chunk) for chunk in chunks])
     if (nan_mask := np.isnan(logits).any(1)).any():
         raise InputError(f"The model returns NaN for input {nan_mask.argmax() + 1}.")
     return logits, names

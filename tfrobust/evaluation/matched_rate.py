@@ -9,8 +9,8 @@ import numpy as np
 from tfrobust.evaluation import checks, suites
 from tfrobust.evaluation.adaptation import adapt_suite
 from tfrobust.evaluation.attack_runner import AttackRunner, Context
-from tfrobust.evaluation.classifier import Classifier
-from tfrobust.evaluation.detector import Detector
+from tfrobust.evaluation.criteria import Evasion
+from tfrobust.evaluation.engine import Engine
 from tfrobust.evaluation.evaluator import run_attacks
 from tfrobust.evaluation.inputs import Inputs
 from tfrobust.evaluation.report import Diagnostic, Report
@@ -27,17 +27,17 @@ class MatchedResult(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _ShiftedClassifier:
-    """A `Classifier` of any kind of model, with `offsets` added to its logits."""
+class _ShiftedEngine:
+    """An `Engine` with `offsets` added to its logits."""
 
-    classifier: Classifier
+    engine: Engine
     offsets: np.ndarray
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.classifier, name)
+        return getattr(self.engine, name)
 
     def compute_logits(self, x: np.ndarray) -> np.ndarray:
-        return self.classifier.compute_logits(x) + self.offsets
+        return self.engine.compute_logits(x) + self.offsets
 
     def predict_classes(self, x: np.ndarray) -> np.ndarray:
         logits = self.compute_logits(x)
@@ -49,26 +49,29 @@ class _ShiftedClassifier:
     def run_attack(
         self, round_: suites.Round, threat: Ball, batch: Sequence[np.ndarray], seed: tuple[int, int]
     ) -> np.ndarray:
-        return self.classifier.run_attack(round_, threat, batch, seed, self.offsets)
+        return self.engine.run_attack(round_, threat, batch, seed, self.offsets)
 
 
 def evaluate_at_rate(
-    report: Report, inputs: Inputs, threat: Ball, attacks: suites.SuiteRequest, rate: float
+    report: Report, inputs: Inputs, threat: Ball, attacks: suites.SuiteRequest, criterion: Evasion
 ) -> MatchedResult:
-    """Repeats the attacks of `report` with a threshold that `rate` of the negatives exceed."""
+    """Repeats the attacks of `report` with a threshold that gives the rate of `criterion`."""
     assert report.verdicts is not None
-    classifier, x, labels, classes = inputs
-    context = Context(classifier, ResultCache(None, classifier), report.seed, shows_progress=False)
+    engine, x, labels, classes = inputs
+    context = Context(engine, ResultCache(None, engine), report.seed, shows_progress=False)
     runner = AttackRunner(context, x, threat)
-    detector = Detector.create(runner, labels, classes, str(report.attacked_class))
-    scores, threshold = detector.clean_scores, float(detector.find_thresholds([rate])[0])
+    detector = criterion.create_scorer(runner, labels, classes)
+    scores, threshold = (
+        detector.clean_scores,
+        float(detector.find_thresholds([criterion.false_positive_rate])[0]),
+    )
     threshold += 1e-4 + 1e-6 * abs(threshold)  # Tied scores stay below it in float32.
     offsets = np.float32(-threshold) * (np.arange(len(classes)) == detector.class_index)
-    shifted = cast(Classifier, _ShiftedClassifier(classifier, offsets))
-    context = dataclasses.replace(context, classifier=shifted)
+    shifted = cast(Engine, _ShiftedEngine(engine, offsets))
+    context = dataclasses.replace(context, engine=shifted)
 
     is_positive, stable = labels == detector.class_index, np.zeros(len(labels), bool)
-    suite = adapt_suite(suites.plan_suite(attacks, x.shape[1:], len(classes)), threat, classifier)
+    suite = adapt_suite(suites.plan_suite(attacks, x.shape[1:], len(classes)), threat, engine)
     indices, diagnostics = np.flatnonzero(is_positive & (scores > threshold)), []
     if len(indices) and suite.rounds:
         attacked = AttackRunner(context, x.select(indices), threat)
@@ -76,7 +79,7 @@ def evaluate_at_rate(
         run_attacks(attacked, labels[indices], suite, uses_bpda, verified_mask)
         if threat.epsilon > 0:
             diagnostics = checks.run_checks(attacked, suite, uses_bpda, verified_mask)
-        stable[indices] = attacked.get_unbroken_mask()
+        stable[indices] = attacked.get_no_success_mask()
     verdicts = dataclasses.replace(
         report.verdicts,
         predictions=np.where(runner.predictions < 0, -1, (runner.clean_logits + offsets).argmax(1)),

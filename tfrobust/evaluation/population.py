@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from tfrobust.data.copies import TrainingIndex
-from tfrobust.data.encoding import decode_records
 from tfrobust.data.groups import encode_groups
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.schema import Schema
@@ -20,8 +19,9 @@ def find_training_copies(model: object, x: IndexedArray, groups: np.ndarray) -> 
     """Returns a mask of the examples that `model` has seen, as far as its provenance tells."""
     if (provenance := get_provenance(model)) is None or not provenance.index_arrays:
         return np.zeros(len(x), bool)
-    schema = Schema.from_dict(provenance.metadata)
-    records = decode_records(x, schema.table, schema.pixel_bounds or (0.0, 1.0))
+    if (modality := Schema.from_dict(provenance.metadata).modality) is None:
+        return np.zeros(len(x), bool)
+    records = modality.decode_records(x)
     index = TrainingIndex.from_arrays(provenance.index_arrays)
     return index.find_matches(dataclasses.replace(records, groups=groups)).is_copy
 
@@ -72,23 +72,39 @@ def check_exclusion(
     return [Diagnostic(message, is_failure)]
 
 
-def describe_exclusion(report: Report, labels: np.ndarray, is_excluded: np.ndarray) -> Report:
-    """Completes the report of examples whose `labels` were hidden where `is_excluded`."""
-    verdicts, masks = report.verdicts, (~is_excluded, is_excluded)
+def hide_labels(labels: np.ndarray, is_copy: np.ndarray) -> np.ndarray:
+    """Returns `labels` with -1 for the copies, unless that would leave no label."""
+    return np.where(is_copy & (labels[~is_copy] >= 0).any(), -1, labels).astype(np.int32)
+
+
+def describe_exclusion(report: Report, labels: np.ndarray, is_copy: np.ndarray) -> Report:
+    """Completes a report that was computed on `hide_labels(labels, is_copy)`."""
+    if not is_copy.any():
+        return report
+    if not (labels[~is_copy] >= 0).any():
+        message = (
+            f"{is_copy.sum():,} of the {len(labels):,} examples are training examples of the model "
+            "or copies of them, and no other has a label. Evaluate it on held-out examples."
+        )
+        return report.with_diagnostics(
+            Diagnostic(message, bool(is_copy.mean() > MIN_EXCLUDED_FRACTION))
+        )
+    verdicts, masks = report.verdicts, (~is_copy, is_copy)
     assert verdicts is not None
     scored, excluded = (get_outcomes(report, np.where(mask, labels, -1)) for mask in masks)
-    report = report.with_diagnostics(*check_exclusion(scored, excluded, float(is_excluded.mean())))
-    report = dataclasses.replace(report, excluded_examples=int(is_excluded.sum()))
+    report = report.with_diagnostics(*check_exclusion(scored, excluded, float(is_copy.mean())))
+    report = dataclasses.replace(report, excluded_examples=int(is_copy.sum()))
     if report.stability is None or report.attacked_class is not None:
         return report
-    stable = verdicts.stable[~is_excluded]
+    stable = verdicts.stable[~is_copy]
     intervals = report.intervals | {"stability": compute_interval(stable.sum(), len(stable))}
     return dataclasses.replace(report, stability=float(stable.mean()), intervals=intervals)
 
 
 def count_groups(report: Report, groups: np.ndarray) -> Report:
-    """Returns `report` with intervals that count the `groups` of its examples."""
-    assert report.verdicts is not None
+    """Returns `report` with intervals that count the `groups` of its examples, if they have any."""
+    if report.verdicts is None or not groups.astype(bool).any():
+        return report
     labels, codes = report.verdicts.labels, encode_groups(groups)
     is_scored = (labels >= 0) | (labels < 0).all()
     names = [metrics["name"] for metrics in report.classes]

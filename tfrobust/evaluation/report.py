@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
+from tfrobust import migrations
 from tfrobust.data.labels import has_rare_class
 from tfrobust.evaluation.comparison import Comparison
 from tfrobust.evaluation.intervals import compute_interval
@@ -75,6 +76,13 @@ class DetectionPoint(TypedDict):
 class ColumnSensitivity(TypedDict):
     column: str
     flip_rate: float  # of the correct predictions, by one edit of this column
+
+
+class Remark(TypedDict):
+    """A section that a modality's analysis adds to the report."""
+
+    sentences: list[str]
+    values: dict[str, float]
 
 
 class WassersteinPoint(TypedDict):
@@ -242,6 +250,7 @@ class Report:
     false_positive_rate: float | None = None
     average_precision: float | None = dataclasses.field(default=None, repr=False)
     detection_curve: list[DetectionPoint] = dataclasses.field(default_factory=list, repr=False)
+    remarks: dict[str, Remark] = dataclasses.field(default_factory=dict, repr=False)  # by title
     device: str | None = None
     split: str | None = None
     excluded_examples: int = 0
@@ -294,12 +303,7 @@ class Report:
     @classmethod
     def load(cls, path: str | Path) -> "Report":
         content = files.parse_versioned_json(Path(path).read_bytes(), FORMAT_VERSION, path)
-        if "diagnostics" not in content:  # Release 0.1.0 wrote the file.
-            content["diagnostics"] = [
-                {"message": message, "is_failure": not content["trusted"]}
-                for message in content["warnings"]
-            ]
-            content = add_balanced_metrics(content)
+        content = migrations.upgrade_report(content, add_balanced_metrics)
         content["diagnostics"] = tuple(Diagnostic(**entry) for entry in content["diagnostics"])
         return cls(
             **{f.name: content[f.name] for f in dataclasses.fields(cls) if f.name in content}

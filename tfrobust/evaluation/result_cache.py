@@ -4,33 +4,32 @@ import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import keras
 import numpy as np
 
-from tfrobust import __version__, networks
-from tfrobust.evaluation.classifier import Classifier
+from tfrobust import __version__
+from tfrobust.evaluation.engine import Engine
 from tfrobust.utils import files, hardware
 
 
-def _identify_model(classifier: Classifier) -> bytes:
-    """Returns a Keras model's fingerprint. Any other callable is identified by its outputs."""
-    if isinstance(classifier.model, keras.Model):
-        return networks.compute_fingerprint(classifier.model).encode()
+def _identify_model(engine: Engine) -> bytes:
+    """Returns the model's fingerprint, or else its outputs."""
+    if (fingerprint := engine.classifier.compute_fingerprint()) is not None:
+        return fingerprint.encode()
     # Interpolates between examples: a defence may leave the outputs on clean examples unchanged.
-    x = classifier.sample
+    x = engine.sample
     weights = np.random.default_rng(0).random(x.shape, np.float32)
-    return classifier.compute_logits(x + weights * (np.roll(x, 1, 0) - x)).tobytes()
+    return engine.compute_logits(x + weights * (np.roll(x, 1, 0) - x)).tobytes()
 
 
 class ResultCache:
     """Stores each result under a digest of the version, the model and the caller's key."""
 
-    def __init__(self, directory: str | Path | None, classifier: Classifier) -> None:
+    def __init__(self, directory: str | Path | None, engine: Engine) -> None:
         self._directory = None if directory is None else Path(directory)
-        self._is_chief = hardware.is_chief(classifier.strategy)
+        self._is_chief = hardware.is_chief(engine.strategy)
         self._digest = hashlib.sha256(__version__.encode())
         if directory is not None:
-            self._digest.update(_identify_model(classifier))
+            self._digest.update(_identify_model(engine))
 
     def get_or_compute(
         self, key: Sequence[object], compute_arrays: Callable[[], Sequence[np.ndarray]]

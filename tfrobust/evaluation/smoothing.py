@@ -9,7 +9,7 @@ from scipy import special
 from tqdm.auto import tqdm
 
 from tfrobust.evaluation import inputs
-from tfrobust.evaluation.classifier import Model
+from tfrobust.evaluation.engine import Model
 from tfrobust.evaluation.intervals import compute_lower_bound
 from tfrobust.evaluation.metrics import get_scored_examples
 from tfrobust.evaluation.report import CertificateRecord
@@ -78,15 +78,15 @@ def certify(
             f"got {sigma}, {samples} and {alpha}."
         )
     threat = threat or L2(0.0)
-    classifier, x, labels, names = inputs.prepare_inputs(model, data, threat, classes)
-    cache = ResultCache(journal, classifier)
-    noise_scale = np.float32(sigma) * threat.limits[2]
+    engine, x, labels, names = inputs.prepare_inputs(model, data, threat, classes)
+    cache = ResultCache(journal, engine)
+    noise_scale = np.float32(sigma) * threat.limits.scale
 
     def count_votes(example: np.ndarray, draw_count: int, rng: np.random.Generator) -> np.ndarray:
         counts = np.zeros(len(names) + 1, np.int64)  # The first entry counts NaN outputs.
-        for batch in classifier.split_batches(np.arange(draw_count)):
+        for batch in engine.split_batches(np.arange(draw_count)):
             noise = rng.standard_normal((len(batch), *example.shape[1:]), np.float32)
-            votes = classifier.collect_votes(example + noise_scale * noise, call_count=1)[:, 0]
+            votes = engine.collect_votes(example + noise_scale * noise, call_count=1)[:, 0]
             counts += np.bincount(votes + 1, minlength=len(counts))
         return counts[1:]
 

@@ -39,7 +39,7 @@ class Round:
     """
 
     name: str
-    attack: attacks.Attack
+    attack: attacks.Attack | attacks.RowAttack
     steps: int
     targets: int = 0
     restarts: int = 1

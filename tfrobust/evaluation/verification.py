@@ -21,10 +21,10 @@ class Verification(NamedTuple):
 def verify_predictions(runner: AttackRunner) -> Verification:
     """Bounds a random sample, and the other examples only if one of the sample is verified."""
     context, threat = runner.context, runner.threat
-    if not Verifier.supports_threat(threat) or context.classifier.estimator is not None:
+    if not Verifier.supports_threat(threat) or context.engine.capabilities.gradients != "exact":
         return Verification()
     try:
-        verifier = Verifier(context.classifier.model)
+        verifier = Verifier(context.engine.model)
     except UnsupportedLayerError as error:
         return Verification(unsupported_layer=error.layer_name)
 
@@ -37,7 +37,7 @@ def verify_predictions(runner: AttackRunner) -> Verification:
     sample = context.sample_indices(~mask, _SAMPLE_SIZE)
     mask[sample] = verify_examples(sample)
     others = np.setdiff1d(np.arange(len(mask)), sample) if mask.any() else sample[:0]
-    chunk_size = max(_MAX_CHUNK_VALUE_COUNT // context.classifier.sample[0].size, 1)
+    chunk_size = max(_MAX_CHUNK_VALUE_COUNT // context.engine.sample[0].size, 1)
     for start in range(0, len(others), chunk_size):
         chunk = others[start : start + chunk_size]
         mask[chunk] = verify_examples(chunk)
@@ -48,7 +48,7 @@ def check_verification(runner: AttackRunner, verified_mask: np.ndarray) -> None:
     """Attacks a sample of the skipped verified examples. Raises `RunError` if any is broken."""
     indices = runner.context.sample_indices(verified_mask & runner.skipped_mask, _CHECK_SAMPLE_SIZE)
     runner.attack_subset(indices, suites.plan_gradient_rounds(), "verified sample: ")
-    if len(broken_indices := np.flatnonzero(verified_mask & ~runner.get_unbroken_mask())):
+    if len(broken_indices := np.flatnonzero(verified_mask & ~runner.get_no_success_mask())):
         raise RunError(
             f"An attack broke verified examples (indices {format_names(broken_indices)}), so the "
             "bounds are unsound for this model. Please report this as a bug in tfrobust."

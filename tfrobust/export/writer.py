@@ -4,22 +4,23 @@ import dataclasses
 import importlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import keras
 import numpy as np
 from scipy import special
 
 from tfrobust import __version__, evaluation
-from tfrobust.data.schema import Schema
 from tfrobust.export import saved_model_format
 from tfrobust.export.graph import ServingGraph, build_serving_graph
-from tfrobust.export.samples import create_samples
 from tfrobust.networks import OutputFormat
 from tfrobust.networks.storage import summarize_error
 from tfrobust.threats import Linf
 from tfrobust.utils import files, hardware
 from tfrobust.utils.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from tfrobust.modalities.base import Modality
 
 _OTHER_SUFFIXES = (".h5", ".json", ".keras", ".pb", ".pt", ".tflite", ".zip")
 # Logarithms are compared, since a saturated probability would hide an error in the logits.
@@ -83,18 +84,22 @@ def _create_metadata(classes: list[str], threat: Mapping[str, object]) -> dict[s
 
 
 def write_model(
-    network: keras.Model, schema: Schema, threat: Mapping[str, object], path: Path
+    network: keras.Model,
+    modality: "Modality",
+    classes: list[str],
+    threat: Mapping[str, object],
+    path: Path,
 ) -> ExportSummary:
     """Exports `network`. An earlier export at `path` stays unless the new one passes its check."""
     file_format, input_shape = select_format(path), getattr(network, "input_shape", None)
     if not isinstance(input_shape, tuple):
         raise InputError("Only a Keras model or a SavedModel with one input can be exported.")
-    inputs, x = create_samples(schema, input_shape[1:])
+    inputs, x = modality.create_serving_samples(input_shape[1:])
     with hardware.disable_tf32():
         unbounded = Linf(0.0, bounds=None)
-        logits, classes = evaluation.predict_logits(network, x, unbounded, schema.classes or None)
+        logits, classes = evaluation.predict_logits(network, x, unbounded, classes or None)
     expected = special.softmax(logits, 1)
-    graph = build_serving_graph(network, schema, OutputFormat.infer(network, x))
+    graph = build_serving_graph(network, modality, OutputFormat.infer(network, x))
 
     with files.write_atomically(path) as partial_path:
         try:

@@ -22,7 +22,7 @@ from tfrobust.methods.supervised import Gaussian, Supervised
 from tfrobust.methods.trades import Trades
 from tfrobust.methods.vat import Vat
 from tfrobust.methods.wrm import Wrm
-from tfrobust.threats import L0, Ball, Wasserstein
+from tfrobust.threats import Ball, Wasserstein
 from tfrobust.utils import fields
 from tfrobust.utils.errors import InputError, suggest_name
 from tfrobust.utils.fields import define_option
@@ -113,7 +113,7 @@ def create_method(
     """Instantiates a method. A Wasserstein method takes all but the radius from `ball`."""
     threat: Ball | Wasserstein = ball
     if method_class.threat_type is Wasserstein:
-        if isinstance(ball, L0):
+        if not ball.is_continuous:
             raise InputError(
                 f"--method={get_method_name(method_class)} penalises a Euclidean distance, so it "
                 "cannot train against --norm=l0. Use self_training, pass, pgd or trades."

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfrobust import losses
 from tfrobust.methods.base import Method
 from tfrobust.methods.batch import Batch, Network, Term
-from tfrobust.threats import L0, Linf, Threat
+from tfrobust.threats import Linf, Threat
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import define_option
 
@@ -36,7 +36,7 @@ class Gaussian(Supervised):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.threat, L0):
+        if not self.threat.is_continuous:
             raise InputError("--method=gaussian has no unit for its noise under --norm=l0.")
 
     def find_adversarial_inputs(self, network: Network, batch: Batch) -> tf.Tensor:

@@ -8,7 +8,6 @@ import tensorflow as tf
 from tfrobust import losses
 from tfrobust.methods.base import BallMethod
 from tfrobust.methods.batch import Batch, Network, Term
-from tfrobust.threats import L0
 from tfrobust.utils.fields import define_option
 
 BETA_HELP = "TRADES's β: the weight of stability. self_training takes 0 for plain PGD training."
@@ -32,7 +31,7 @@ class Trades(BallMethod):
         The divergence gives no direction to an edit, or to an adversary who wants a class missed.
         These maximise the loss on `labels` instead.
         """
-        if isinstance(self.threat, L0) or self.attacked_class is not None:
+        if not self.threat.is_continuous or self.attacked_class is not None:
             return self.run_pgd_attack(network, batch, labels)
         clean = network(batch.x)
         region = self.threat.create_region(batch.x, batch.epsilon_multiplier)

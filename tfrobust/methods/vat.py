@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfrobust import losses
 from tfrobust.methods.base import Method
 from tfrobust.methods.batch import Batch, Network, Term
-from tfrobust.threats import L0, Ball, ascent
+from tfrobust.threats import Ball, ascent
 from tfrobust.utils import rowwise
 from tfrobust.utils.fields import define_option
 
@@ -34,7 +34,7 @@ class Vat(Method):
         region = self.threat.create_region(batch.x, self.get_epsilon_multiplier(batch, labels))
         noise = batch.rng.fold_in("start").normal(batch.x.shape[1:])
         # The divergence gives no direction to an edit, or to an adversary who wants a class missed.
-        is_directed = isinstance(self.threat, L0) or self.attacked_class is not None
+        is_directed = not self.threat.is_continuous or self.attacked_class is not None
 
         def compute_objective(delta: tf.Tensor) -> tuple[tf.Tensor, tuple[()]]:
             logits = network.call_without_updates(region.add_unrounded_perturbation(delta))

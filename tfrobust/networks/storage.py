@@ -13,6 +13,7 @@ import h5py
 import keras
 import numpy as np
 
+from tfrobust import migrations
 from tfrobust.networks import model_code
 from tfrobust.utils import files
 from tfrobust.utils.errors import InputError
@@ -21,7 +22,6 @@ from tfrobust.utils.fields import PathLike
 FORMAT_VERSION = 1
 HDF5_SUFFIXES = (".h5", ".hdf5")
 _METADATA_MEMBER, _INDEX_MEMBER = "tfrobust.json", "tfrobust_training_index.npz"
-_DIGESTS_MEMBER = "tfrobust_training_digests.bin"  # Release 0.2.0's form of the index.
 _PROVENANCE_ATTRIBUTE = "_tfrobust_provenance"
 
 
@@ -144,6 +144,6 @@ def read_provenance(path: PathLike) -> Provenance:
     arrays = {}
     if (content := _read_member(path, _INDEX_MEMBER)) is not None:
         arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
-    elif (content := _read_member(path, _DIGESTS_MEMBER)) is not None:
-        arrays = {"0/digests": np.frombuffer(content, "<u8")}
+    elif (content := _read_member(path, migrations.DIGESTS_MEMBER)) is not None:
+        arrays = migrations.upgrade_digests(content)
     return Provenance(read_metadata(path), arrays)

@@ -13,14 +13,10 @@ def _format_rate(report: Report, metric: str) -> str:
     return f"{getattr(report, metric):.1%} (95% interval {low:.1%} to {high:.1%})"
 
 
-def _is_balanced(report: Report) -> bool:
-    return report.headline[0] == "balanced_robust_accuracy"
-
-
 def format_single_edit_accuracy(report: Report) -> str:
     """Returns the audit's figure in the headline's metric, or "" if the report lacks that."""
     value, metric = report.single_edit_accuracy, "recall" if report.attacked_class else "accuracy"
-    if _is_balanced(report):
+    if report.is_balanced:
         value, metric = report.balanced_single_edit_accuracy, "balanced accuracy"
     if value is None:
         return ""
@@ -34,7 +30,7 @@ def format_audit(report: Report) -> list[str]:
     if report.single_edit_accuracy is None:
         return []
     title, metric = "Single-edit accuracy", "single_edit_accuracy"
-    if _is_balanced(report) and report.balanced_single_edit_accuracy is not None:
+    if report.is_balanced and report.balanced_single_edit_accuracy is not None:
         title, metric = "Balanced single-edit accuracy", "balanced_single_edit_accuracy"
     sentences = [
         f"{title} is {_format_rate(report, metric)}, on {report.single_edit_examples:,} examples."

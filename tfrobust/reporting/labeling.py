@@ -1,7 +1,5 @@
 """The CSV file that a person fills in with labels, and that `train` then reads."""
 
-import dataclasses
-import hashlib
 import logging
 import os
 from collections.abc import Mapping
@@ -9,14 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image
 
 from tfrobust.data import LoadedExamples
 from tfrobust.data.csv_files import normalize_name
-from tfrobust.reporting import contact_sheet
 from tfrobust.reporting.spreadsheet import write_csv
-from tfrobust.utils import files, image_files
-from tfrobust.utils.errors import InputError, format_names
+from tfrobust.utils.errors import format_names
 
 logger = logging.getLogger(__name__)
 
@@ -55,48 +50,11 @@ def format_floats(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**columns)
 
 
-def _save_array_images(
-    examples: LoadedExamples, directory: Path, pixel_bounds: tuple[float, float]
-) -> np.ndarray:
-    """Saves the images as PNG files named by row number and content, and returns their paths."""
-    if examples.x.shape[3] not in (1, 3):
-        raise InputError(f"--out needs images of 1 or 3 channels; got {examples.x.shape[3]}.")
-    paths, (low, high) = [], pixel_bounds
-    for name, pixels in zip(examples.names, examples.x[:], strict=True):
-        if pixels.dtype != np.uint8:
-            pixels = np.rint(255 * (pixels - low) / (high - low)).clip(0, 255).astype(np.uint8)
-        path = directory / f"{name}-{hashlib.sha256(pixels.data).hexdigest()[:8]}.png"
-        with files.write_atomically(path) as temporary_path:
-            Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]).save(temporary_path)
-        paths.append(str(path))
-    return np.array(paths, object)
-
-
-def get_sheet_path(path: Path) -> Path:
-    return path.with_suffix(".html")
-
-
-def write_label_files(
-    path: Path,
-    examples: LoadedExamples,
-    columns: Mapping[str, object],
-    pixel_bounds: tuple[float, float],
+def write_label_table(
+    path: Path, examples: LoadedExamples, columns: Mapping[str, object]
 ) -> pd.DataFrame:
-    """Writes the label table to `path`, and for images a contact sheet. Returns the table.
-
-    Args:
-        columns: As in `build_label_table`. The last is the label column.
-    """
-    if examples.frame is None and examples.paths is None:
-        paths = _save_array_images(examples, path.with_name(f"{path.stem}_images"), pixel_bounds)
-        examples = dataclasses.replace(examples, paths=paths, pixel_max=None)
+    """Writes and returns `build_label_table`. The last of `columns` is the label column."""
     table, label_column = build_label_table(examples, columns, path.parent), list(columns)[-1]
     write_csv(path, format_floats(table))
     logger.info(f"Wrote {len(table):,} examples to {path}. Fill in its column {label_column!r}.")
-    if examples.paths is not None:
-        pixel_max = examples.pixel_max or np.iinfo(np.uint16).max
-        images = (image_files.read_images([x], None, pixel_max)[0][0] for x in examples.paths)
-        page = contact_sheet.render_contact_sheet(images, table["input"], path.name, label_column)
-        files.write_text(get_sheet_path(path), page)
-        logger.info(f"{get_sheet_path(path)} shows the images.")
     return table

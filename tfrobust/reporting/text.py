@@ -140,6 +140,7 @@ def render_text(report: Report) -> str:
     lines += [f"{name:{width + 9}}{format_percent(v):>9}" for name, v in metrics if v is not None]
     lines += ["", *filter(None, [format_headline(report), format_context(report)])]
     lines += audit.format_audit(report)[1:]
+    lines += [sentence for remark in report.remarks.values() for sentence in remark["sentences"]]
     lines.append("Trusted: " + ("yes" if report.trusted else "NO"))
     lines += [
         textwrap.fill(

@@ -5,11 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import keras
+import numpy as np
+from scipy import special
 
 from tfrobust import networks
+from tfrobust.data import LoadedExamples
 from tfrobust.data.copies import TrainingIndex
 from tfrobust.data.schema import Schema
-from tfrobust.networks import foreign, storage
+from tfrobust.evaluation import predict_logits
+from tfrobust.models import formats
+from tfrobust.networks import storage
+from tfrobust.threats import Linf
 from tfrobust.utils.fields import PathLike
 
 
@@ -19,9 +25,9 @@ class StoredModel:
 
     Attributes:
         network: The classifier of finite inputs, without the imputation step of a table's model.
-            A pickled estimator takes its place, until `pipeline.estimators` adapts it.
+            For a file that holds no Keras model, it is whatever its format loads.
         threat: The values of the threat options that it was trained with.
-        file_digest: The identity of an estimator, whose parameters cannot be enumerated.
+        file_digest: The identity of such a model, whose parameters cannot be enumerated.
         threshold: What was subtracted from the attacked class's output bias. For the record only.
     """
 
@@ -36,17 +42,28 @@ class StoredModel:
     def input_shape(self) -> tuple[int | None, ...]:
         return tuple(getattr(self.network, "input_shape", None) or ())[1:]
 
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The range of the input values, if the file stores one."""
+        return self.schema.modality.get_bounds() if self.schema and self.schema.modality else None
+
+    def classify_examples(
+        self, examples: LoadedExamples
+    ) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        """Returns the scores (N, classes), the predicted class indices and the class names."""
+        threat = Linf(0.0, bounds=examples.modality.get_bounds())
+        classes = (self.schema.classes if self.schema else None) or None
+        logits, classes = predict_logits(self.network, examples.x, threat, classes)
+        return special.softmax(logits, 1), logits.argmax(1), classes
+
     def compute_fingerprint(self) -> str:
         return self.file_digest or networks.compute_fingerprint(self.network)
 
 
 def save_model(path: Path, model: StoredModel) -> None:
     network, schema = model.network, model.schema
-    if schema and schema.table:
-        columns = list(schema.table.iter_numeric_columns())
-        medians = {index: column.median for index, column in columns}
-        marks = {index: index + 1 for index, column in columns if column.marks_missing}
-        network = networks.add_imputation(network, medians, marks)
+    if schema and schema.modality:
+        network = schema.modality.wrap_network(network)
     metadata = {**(schema.to_dict() if schema else {}), "threat": model.threat}
     if model.threshold is not None:
         metadata["threshold"] = model.threshold
@@ -55,11 +72,11 @@ def save_model(path: Path, model: StoredModel) -> None:
 
 
 def load_model(path: PathLike, trust_model_code: bool = False) -> StoredModel:
-    """Loads any of the formats of `foreign.load_any_model`."""
+    """Loads any of the formats of `formats.load_any_model`."""
     path = Path(path).expanduser()
-    network = foreign.load_any_model(path, trust_model_code)
+    network = formats.load_any_model(path, trust_model_code)
     if not isinstance(network, keras.Model):
-        return StoredModel(network, file_digest=foreign.compute_file_digest(path))
+        return StoredModel(network, file_digest=formats.compute_file_digest(path))
     return describe_network(network)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from tfrobust import __version__
+from tfrobust import __version__, migrations
 from tfrobust.utils import files
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.outputs import INPUT_FLAGS
@@ -43,19 +43,10 @@ class RunRecord:
         if not path.exists():
             return None
         try:
-            record = cls(**files.parse_versioned_json(path.read_bytes(), FORMAT_VERSION, path))
-        except TypeError:
+            content = files.parse_versioned_json(path.read_bytes(), FORMAT_VERSION, path)
+            return cls(**migrations.upgrade_record(content))
+        except (KeyError, TypeError):
             raise InputError(f"{path} is damaged, or tfrobust did not write it.") from None
-        return record._migrate_version_1() if record.format_version == 1 else record
-
-    def _migrate_version_1(self) -> "RunRecord":
-        """Adds the values that version 1 implied."""
-        flags = dict(self.flags)
-        if "method" in flags:
-            flags.setdefault("compare", "false")
-        if flags.get("method") == "self_training":
-            flags.setdefault("teacher", "consistency")
-        return dataclasses.replace(self, flags=flags, release="0.1.0")
 
     @property
     def has_manifest(self) -> bool:
@@ -68,16 +59,14 @@ class RunRecord:
         """Describes how `other` differs from this stored run."""
         if self.command != other.command:
             return [f"it was made by `tfrobust {self.command}`"]
-        # A model's digest in version 1 is the first part of its fingerprint.
         differences = [
             f"the {name} changed"
             for name, digest in other.contents.items()
-            if self.contents.get(name) not in (digest, digest.partition(":")[0])
+            if not migrations.is_same_digest(self.contents.get(name), digest)
         ]
         # Inputs are compared by their digests, so that their files may move.
         names = {*self.flags, *other.flags} - set(INPUT_FLAGS)
-        if self.command == "evaluate" and self.format_version < 3:
-            names.discard("false_positive_rate")  # It was recorded, and had no effect.
+        names -= migrations.list_ineffective_flags(self.command, self.format_version)
         for name in sorted(names):
             before, after = (record.flags.get(name, "not set") for record in (self, other))
             if before != after:

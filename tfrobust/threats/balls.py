@@ -40,6 +40,12 @@ class Ball(Threat):
         arrays = self.get_region_arrays()
         return [self.norm, self.epsilon, *arrays, *arrays.values()]
 
+    def measure_perturbation(self, x: np.ndarray, x_adv: np.ndarray) -> float:
+        """Returns the least radius at which the one example `x_adv` is within reach of `x`."""
+        scale = self.limits.scale
+        delta = (x_adv.astype(np.float64) - x) / np.where(scale > 0, scale, 1)
+        return float(np.linalg.norm(delta.ravel(), self.order))
+
     def compute_diameter(self, shape: tuple[int, ...]) -> float:
         """Returns the radius beyond which the bounds alone limit the adversary."""
         low, high, scale = (np.broadcast_to(limit, shape).ravel() for limit in self.limits)
@@ -132,7 +138,21 @@ class L2(Ball):
 
 
 @dataclasses.dataclass(frozen=True)
-class L0(Ball):
+class EditThreat(Ball):
+    """At most `epsilon` discrete edits. Gradients may rank edits, but no small step exists."""
+
+    is_continuous = False
+
+    def count_edits(self, x: np.ndarray, x_adv: np.ndarray) -> np.ndarray:
+        """Returns the number of edits from each example of `x` to that of `x_adv`."""
+        raise NotImplementedError
+
+    def measure_perturbation(self, x: np.ndarray, x_adv: np.ndarray) -> float:
+        return float(self.count_edits(x[None], x_adv[None])[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class L0(EditThreat):
     """Any `epsilon` columns of a row may change, each to any value within its bounds.
 
     An input may lie outside the bounds. `scale` only distinguishes mutable features (positive) from
@@ -176,7 +196,7 @@ class L0(Ball):
     def _get_settable_marks(self, feature_count: int) -> np.ndarray:
         """Returns whether each feature is the missing mark of a column that an edit can empty."""
         is_one_sided = np.logical_or(self.increase_only, self.decrease_only)
-        can_be_emptied = np.broadcast_to((self.limits[2] > 0) & ~is_one_sided, feature_count)
+        can_be_emptied = np.broadcast_to((self.limits.scale > 0) & ~is_one_sided, feature_count)
         return np.asarray(self.missing_marks) & np.roll(can_be_emptied, 1)
 
     def _get_columns(self, feature_count: int) -> np.ndarray:
@@ -197,7 +217,7 @@ class L0(Ball):
         return np.count_nonzero(self._sum_by_column(x_adv != x), axis=1)
 
     def compute_diameter(self, shape: tuple[int, ...]) -> float:
-        mutable_mask = np.broadcast_to(self.limits[2] > 0, shape)
+        mutable_mask = np.broadcast_to(self.limits.scale > 0, shape)
         return float(len(np.unique(self._get_columns(shape[0])[mutable_mask])))
 
     def _validate_bounds(self, x: np.ndarray, name: str) -> None:

@@ -1,7 +1,7 @@
 """The base class of threats: the bounds, the scale and the constraints of the features."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,14 @@ from tfrobust.utils.fields import ValidatedOptions
 
 _BOUNDS_TOLERANCE = 1e-5  # as a fraction of the bounds' width
 CONSTRAINT_NAMES = ("integer", "increase_only", "decrease_only", "missing_marks")
+
+
+class Limits(NamedTuple):
+    """The bounds and the scale of a threat, as float32 arrays that broadcast to one example."""
+
+    low: np.ndarray
+    high: np.ndarray
+    scale: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +48,7 @@ class Threat(ValidatedOptions):
     missing_marks: ArrayLike = dataclasses.field(default=False, repr=False)
     fill_values: ArrayLike = dataclasses.field(default=0.0, repr=False)
 
+    is_continuous: ClassVar[bool] = True  # False where perturbations are discrete edits.
     region_type: ClassVar[type[regions.Region]]
 
     def __post_init__(self) -> None:
@@ -61,10 +70,9 @@ class Threat(ValidatedOptions):
         raise NotImplementedError
 
     @property
-    def limits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The lower bounds, the upper bounds and the scale."""
+    def limits(self) -> Limits:
         low, high = (-np.inf, np.inf) if self.bounds is None else self.bounds
-        return np.asarray(low, "f"), np.asarray(high, "f"), np.asarray(self.scale, "f")
+        return Limits(np.asarray(low, "f"), np.asarray(high, "f"), np.asarray(self.scale, "f"))
 
     @property
     def constraints(self) -> dict[str, np.ndarray]:

@@ -135,10 +135,6 @@ class L0Region(BallRegion):
         """Counts changed features. `L0.count_edits` counts columns."""
         return rowwise.sum_features(tf.cast(delta != 0, tf.float32))
 
-    @staticmethod
-    def get_steepest_direction(gradient: tf.Tensor) -> tf.Tensor:
-        raise TypeError("L0 has no steepest direction. Use maximize_linear.")
-
     def project(self, delta: tf.Tensor) -> tf.Tensor:
         """Keeps the edits that are largest relative to their feature's range."""
         sizes = tf.math.divide_no_nan(tf.abs(delta), self.high - self.low)

@@ -134,17 +134,24 @@ class BallRegion(Region):
     @abc.abstractmethod
     def compute_norm(delta: tf.Tensor) -> tf.Tensor: ...
 
+    @abc.abstractmethod
+    def project(self, delta: tf.Tensor) -> tf.Tensor:
+        """Returns the nearest allowed perturbation."""
+
+    @abc.abstractmethod
+    def maximize_linear(self, gradient: tf.Tensor) -> tf.Tensor:
+        """Returns the δ that maximises ⟨gradient, δ⟩; under L2, then clipped to the bounds."""
+
+
+class ContinuousRegion(BallRegion):
+    """A ball in which an ascent takes small steps."""
+
     @staticmethod
     @abc.abstractmethod
     def get_steepest_direction(gradient: tf.Tensor) -> tf.Tensor:
         """Returns the vector of norm one along which a linear function grows fastest."""
 
-    @abc.abstractmethod
-    def project(self, delta: tf.Tensor) -> tf.Tensor:
-        """Returns the nearest allowed perturbation."""
-
     def maximize_linear(self, gradient: tf.Tensor) -> tf.Tensor:
-        """Returns the δ that maximises ⟨gradient, δ⟩; under L2, then clipped to the bounds."""
         return self.clip_to_bounds(self.radius * self.get_steepest_direction(gradient))
 
     def take_step(
@@ -153,7 +160,7 @@ class BallRegion(Region):
         return self.project(delta + step_size * self.radius * self.get_steepest_direction(gradient))
 
 
-class LinfRegion(BallRegion):
+class LinfRegion(ContinuousRegion):
     @staticmethod
     def compute_norm(delta: tf.Tensor) -> tf.Tensor:
         return tf.reduce_max(tf.abs(delta), rowwise.get_feature_axes(delta))
@@ -169,7 +176,7 @@ class LinfRegion(BallRegion):
         return self.clip_to_bounds(self.radius * rng.uniform(self.x.shape[1:], -1.0, 1.0))
 
 
-class L2Region(BallRegion):
+class L2Region(ContinuousRegion):
     @staticmethod
     def compute_norm(delta: tf.Tensor) -> tf.Tensor:
         return tf.sqrt(rowwise.sum_features(delta * delta))

@@ -5,13 +5,13 @@ predicts that class where the score is positive, so shifting the bias applies a 
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
-from scipy import special, stats
+from scipy import stats
 
 from tfrobust import losses
 from tfrobust.data import Examples, Splits
@@ -20,7 +20,6 @@ from tfrobust.data.splits import withhold_examples
 from tfrobust.networks.outputs import call_model
 from tfrobust.threats import Threat
 from tfrobust.training import negative_quantile
-from tfrobust.training.teachers.ensemble import TableEnsemble
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.layer_utils import get_leaf_layers
 
@@ -46,7 +45,7 @@ def hold_out_examples(splits: Splits, false_positive_rate: float, seed: int) -> 
         for used, held in ((labeled, validation), (splits.pool, splits.held_out))
     )
     has_enough_labels = (label_count + len(validation)) * false_positive_rate > 2 * _MIN_ERROR_COUNT
-    if splits.schema.table is not None and pool_count > label_count and not has_enough_labels:
+    if splits.modality.can_weight_pool and pool_count > label_count and not has_enough_labels:
         label_count = 0
     else:
         pool_count = 0
@@ -90,28 +89,6 @@ def _score_inputs(
         for start in range(0, len(x), 256)
     ]
     return np.concatenate([np.zeros(0), *scores])
-
-
-def _sample_pool_weights(splits: Splits, class_index: int, seed: int) -> Iterator[np.ndarray]:
-    """Yields draws of the probability of another class, for each row of `splits.held_out`.
-
-    The network was fitted on the labels, so a cross-validated ensemble relates them to the pool.
-    """
-    labeled, class_count = splits.labeled, len(splits.schema.classes)
-    ensemble = TableEnsemble(labeled.x, labeled.y, splits.pool, class_count, seed)
-    calibration = ensemble.fit_calibration()
-
-    def compute_log_odds(probabilities: np.ndarray) -> np.ndarray:
-        logits = calibration.compute_logits(probabilities)
-        return logits[:, class_index] - special.logsumexp(np.delete(logits, class_index, 1), 1)
-
-    chunks = (splits.held_out[rows] for rows in ensemble.split_rows(len(splits.held_out)))
-    return negative_quantile.sample_negative_probabilities(
-        compute_log_odds(np.stack(list(ensemble.validation_probabilities.values()))),
-        ensemble.validation_labels == class_index,
-        np.concatenate([compute_log_odds(ensemble.predict_probabilities(x)) for x in chunks]),
-        np.random.default_rng(seed),
-    )
 
 
 class _Scores(NamedTuple):
@@ -164,11 +141,11 @@ def _estimate_threshold(
         < _SHIFT_P_VALUE
     ):
         source += " and the training labels; the unlabeled examples score lower, and were not used"
-    elif splits.schema.table is None:
+    elif not splits.modality.can_weight_pool:
         pool_bound = select_quantile(pool_scores)  # Its positives can only raise the bound.
     elif len(pool_scores):
         source += f" and {pool_source}, weighted by their estimated probability of another class"
-        draws = _sample_pool_weights(splits, class_index, seed)
+        draws = splits.modality.sample_pool_weights(splits, class_index, seed)
         is_negative = rng.random(len(pool_scores)) < next(draws)
         weight_draws = (np.append(np.ones(len(held_out.negative)), draw) for draw in draws)
         scores = np.append(held_out.negative, pool_scores)
@@ -188,7 +165,7 @@ def _estimate_threshold(
 
 
 def validate_threshold_data(splits: Splits, class_index: int) -> None:
-    has_unlabeled_rows = splits.schema.table is not None and len(splits.held_out)
+    has_unlabeled_rows = splits.modality.can_weight_pool and len(splits.held_out)
     if not has_unlabeled_rows and np.all(splits.validation.y == class_index):
         raise InputError(
             "--attacked_class needs held-out examples of the other classes to set its threshold, "

@@ -103,6 +103,16 @@ def select_options(owner: type, options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in get_option_specs(owner) if name in options}
 
 
+def format_value(name: str, value: object) -> str:
+    """Formats the value of the option `name` as it is typed on a command line."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={format_value(name, part)}" for key, part in value.items())
+    if isinstance(value, list | tuple):
+        parts = ["" if part is None else str(part) for part in value]
+        return (":" if name == "bounds" else ",").join(parts)
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def parse_number(text: str | float, name: str) -> float:
     """Parses `0.03`, `8/255` or `inf`."""
     try:

@@ -32,7 +32,7 @@ def normalize_max(x: tf.Tensor) -> tf.Tensor:
 
 
 def normalize_l2(x: tf.Tensor) -> tf.Tensor:
-    """Scales to length one. Zero stays zero."""
+    """Returns `x` with rows of unit L2 norm; an all-zero row is unchanged."""
     x = normalize_max(x)
     return x * expand_like(tf.math.rsqrt(tf.maximum(sum_features(x * x), 1.0)), x)
 

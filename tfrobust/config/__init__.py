@@ -1,1 +1,0 @@
-"""From the options that a user requested to a configuration with every value resolved."""

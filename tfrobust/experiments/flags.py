@@ -1,0 +1,48 @@
+"""Option values as flag text, for `flags.cfg` and `run.json`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from tfrobust.data import sources
+from tfrobust.utils.fields import format_value, get_option_values
+
+IN_MEMORY = "<given in Python>"
+_SOURCES = ("data", "unlabeled", "test", "reference_data")
+_MODELS = ("model", "baseline_model", "network", "teacher")
+
+Flags = dict[str, str]
+
+
+def is_model_path(value: object) -> bool:
+    """Distinguishes a file or directory from a built-in name such as `convnet`."""
+    return isinstance(value, os.PathLike) or (
+        isinstance(value, str) and not set(value).isdisjoint("./\\")
+    )
+
+
+def format_flag(name: str, value: object) -> str:
+    """Formats a value as it is typed on a command line, with paths made absolute."""
+    if name == "encoder" and value not in ("auto", "none"):  # A hub's name has a slash too.
+        path = Path(str(value)).expanduser()
+        return str(path.absolute() if path.exists() else value)
+    if name in _SOURCES or name in _MODELS:
+        is_path = sources.is_path(value) if name in _SOURCES else is_model_path(value)
+        if is_path and value != IN_MEMORY:
+            return str(Path(str(value)).expanduser().absolute())
+        return value if isinstance(value, str) else IN_MEMORY
+    return format_value(name, value)
+
+
+def format_flags(values: Mapping[str, object]) -> Flags:
+    return {name: format_flag(name, value) for name, value in values.items() if value is not None}
+
+
+def format_groups(options: object, *groups: type) -> Flags:
+    """Returns the flags of `options` that `groups` declare."""
+    return format_flags({k: v for g in groups for k, v in get_option_values(options, g).items()})
+
+
+def render_flagfile(command: str, flags: Mapping[str, str]) -> str:
+    lines = [f"{'# ' * (value == IN_MEMORY)}--{name}={value}" for name, value in flags.items()]
+    return "\n".join([f"# tfrobust {command} --flagfile=THIS_FILE", *lines, ""])

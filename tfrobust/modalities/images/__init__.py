@@ -1,0 +1,1 @@
+"""Images. Decoding processes import this package, so it imports nothing itself."""

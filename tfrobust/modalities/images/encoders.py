@@ -1,0 +1,237 @@
+"""Pretrained image encoders. Loading one reads weights, and never runs code from its files."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import tensorflow as tf
+
+from tfrobust.modalities.images.vision_transformer import LAYER_NAMES, VisionTransformer
+from tfrobust.networks import storage
+from tfrobust.utils.errors import InputError, format_names
+from tfrobust.utils.fields import PathLike
+
+DEFAULT_ENCODER = "facebook/dinov2-small"
+DEFAULT_REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
+DEFAULT_IMAGE_SIZE = 112
+MAX_SMALL_IMAGE_SIZE = 48
+_MIN_SIZE_BY_CHANNEL_COUNT = {1: MAX_SMALL_IMAGE_SIZE + 1, 3: 24}
+_PIXEL_GRID_SIZE = 16
+_BATCH_SIZE = 32
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """Maps images to feature vectors.
+
+    Attributes:
+        network: Maps float32 images in [0, 1], of shape (N, *image_shape), to (N, features).
+        image_shape: Height, width and channels. Channels of None accept any count.
+        fingerprint: Identifies the weights, as the key of cached features.
+    """
+
+    name: str
+    network: Callable[[tf.Tensor], tf.Tensor]
+    image_shape: tuple[int, int, int | None]
+    fingerprint: str
+
+    @property
+    def image_size(self) -> int:
+        return max(self.image_shape[:2])
+
+    def compute_features(
+        self, images: np.ndarray, pixel_bounds: tuple[float, float] = (0.0, 1.0)
+    ) -> np.ndarray:
+        """Returns float32 rows of unit norm for uint8 images, or floats within `pixel_bounds`."""
+        batches = (images[at : at + _BATCH_SIZE] for at in range(0, len(images), _BATCH_SIZE))
+        outputs = [self.network(self._convert_images(batch, pixel_bounds)) for batch in batches]
+        features = np.concatenate(outputs, dtype=np.float32)
+        if not np.isfinite(features).all():
+            raise InputError(f"--encoder={self.name} returns NaN or infinite features.")
+        return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
+
+    def _convert_images(self, images: np.ndarray, pixel_bounds: tuple[float, float]) -> tf.Tensor:
+        low, high = (0, 255) if images.dtype == np.uint8 else pixel_bounds
+        height, width, channel_count = self.image_shape
+        x = (images.astype(np.float32) - low) / (high - low)
+        if images.shape[1:3] != (height, width):
+            x = tf.image.resize(x, (height, width), antialias=True)
+        if channel_count in (None, images.shape[3]):
+            return tf.convert_to_tensor(x)
+        if {channel_count, images.shape[3]} != {1, 3}:
+            raise InputError(
+                f"--encoder={self.name} takes {channel_count} channels, and the images have "
+                f"{images.shape[3]}. Pass --encoder=none."
+            )
+        convert = tf.image.grayscale_to_rgb if channel_count == 3 else tf.image.rgb_to_grayscale
+        return convert(tf.convert_to_tensor(x))
+
+
+def _center_pixels(images: tf.Tensor) -> tf.Tensor:
+    pixels = tf.reshape(images, [len(images), -1])
+    return pixels - tf.reduce_mean(pixels, 1, keepdims=True)
+
+
+PIXEL_ENCODER = Encoder(
+    name="pixels",
+    network=_center_pixels,
+    image_shape=(_PIXEL_GRID_SIZE, _PIXEL_GRID_SIZE, None),
+    fingerprint="pixels",
+)
+
+
+def resolve_encoder_source(
+    source: PathLike, input_shape: tuple[int, ...], pixel_bounds: tuple[float, float]
+) -> PathLike | None:
+    """Returns the argument of `load_encoder` for `--encoder=source`, or None for no encoder.
+
+    `auto` selects none for rows, for tiny images and for small grayscale ones, so these need no
+    network access.
+    """
+    is_image = len(input_shape) == 3 and math.isfinite(pixel_bounds[1] - pixel_bounds[0])
+    if source == "auto":
+        min_size = _MIN_SIZE_BY_CHANNEL_COUNT.get(input_shape[-1], math.inf)
+        return DEFAULT_ENCODER if is_image and min(input_shape[:2]) >= min_size else None
+    if source != "none" and not is_image:
+        raise InputError(
+            f"--encoder={source} takes images (height, width, channels) with finite --bounds; got "
+            f"the shape {input_shape} and the bounds {pixel_bounds}. Pass --encoder=none."
+        )
+    return None if source == "none" else source
+
+
+def load_encoder(source: PathLike) -> Encoder:
+    """Loads a `.keras` file, a directory in the Hugging Face format, or a model of that hub."""
+    name, path = os.fspath(source), Path(source).expanduser()
+    if path.suffix == ".keras" or path.is_file():
+        return _load_keras_encoder(name, path)
+    is_local = path.is_dir() and name != DEFAULT_ENCODER
+    return _load_transformer(name, path if is_local else _download_model(name))
+
+
+def _compute_file_digest(*paths: Path) -> str:
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _load_keras_encoder(name: str, path: Path) -> Encoder:
+    model = storage.load(path)
+    shapes = getattr(model, "input_shape", None), getattr(model, "output_shape", None)
+    if not all(isinstance(shape, tuple) for shape in shapes) or len(model.input_shape) != 4:
+        raise InputError(
+            f"--encoder={name} must have one input (N, height, width, channels) and one output; "
+            f"got {shapes[0]} and {shapes[1]}."
+        )
+
+    def compute_pooled_output(images: tf.Tensor) -> tf.Tensor:
+        output = tf.cast(model(images, training=False), tf.float32)
+        return tf.reduce_mean(output, list(range(1, len(output.shape) - 1)))
+
+    _, height, width, channel_count = model.input_shape
+    return Encoder(
+        name=name,
+        network=tf.function(compute_pooled_output, autograph=False),
+        image_shape=(height or DEFAULT_IMAGE_SIZE, width or DEFAULT_IMAGE_SIZE, channel_count),
+        fingerprint=_compute_file_digest(path),
+    )
+
+
+def _download_model(name: str) -> Path:
+    """Returns the model's directory in the Hugging Face cache, and downloads what it lacks."""
+    import huggingface_hub  # Deferred: most commands never need it.
+
+    is_default = name == DEFAULT_ENCODER
+    terms = "Apache 2.0 licence" if is_default else "its model card names its licence"
+    logger.info(f"Loading the encoder {name} ({terms}).")
+    try:
+        config_path = huggingface_hub.hf_hub_download(
+            name, "config.json", revision=DEFAULT_REVISION if is_default else None
+        )
+        directory = Path(config_path).parent  # Its name is the commit hash.
+        _read_config(name, directory)  # Rejects an unsupported model before the large download.
+        for filename in ("preprocessor_config.json", "model.safetensors"):
+            huggingface_hub.hf_hub_download(name, filename, revision=directory.name)
+    except InputError:
+        raise
+    except Exception as error:  # The hub client's transport errors share no narrower base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"The encoder {name} is not a local path, is not cached, and cannot be downloaded: "
+            f"{cause}\nPass --encoder=none to work without a pretrained encoder, or "
+            "--encoder=DIRECTORY with a copy of the model."
+        ) from error
+    return directory
+
+
+def _read_json(path: Path) -> dict:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"--encoder: cannot read {path}: {error}.") from None
+
+
+def _read_config(name: str, directory: Path) -> dict:
+    config = _read_json(directory / "config.json")
+    model_type, activation = config.get("model_type"), config.get("hidden_act", "gelu")
+    if config.get("use_swiglu_ffn"):
+        activation = "swiglu"
+    if model_type not in LAYER_NAMES or activation != "gelu":
+        raise InputError(
+            f"--encoder={name} has model_type={model_type!r} and the activation {activation!r}. "
+            f"Supported: {format_names(LAYER_NAMES)}, with 'gelu'. Save any other encoder as a "
+            ".keras file."
+        )
+    return config
+
+
+def _read_weights(path: Path, prefix: str) -> Mapping[str, np.ndarray]:
+    """Returns float32 tensors, without the `prefix` that a classifier's checkpoint adds."""
+    tensors = safetensors.numpy.load_file(path)
+    return {name.removeprefix(prefix): x.astype(np.float32) for name, x in tensors.items()}
+
+
+def _load_transformer(name: str, directory: Path) -> Encoder:
+    config = _read_config(name, directory)
+    weights_path = directory / "model.safetensors"
+    preprocessor_path = directory / "preprocessor_config.json"
+    preprocessor = _read_json(preprocessor_path) if preprocessor_path.exists() else {}
+    mean = preprocessor.get("image_mean", _IMAGENET_MEAN)
+    std = preprocessor.get("image_std", _IMAGENET_STD)
+    try:
+        transformer = VisionTransformer(
+            weights=_read_weights(weights_path, config["model_type"] + "."),
+            model_type=config["model_type"],
+            block_count=config["num_hidden_layers"],
+            head_count=config["num_attention_heads"],
+            layer_norm_epsilon=config["layer_norm_eps"],
+        )
+        size = min(DEFAULT_IMAGE_SIZE, config["image_size"])
+        size -= size % config["patch_size"]
+        network = tf.function(lambda images: transformer((images - mean) / std), autograph=False)
+        traced_network = network.get_concrete_function(tf.TensorSpec([None, size, size, 3]))
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"--encoder={name} needs a config.json and a matching model.safetensors in "
+            f"{directory}; got {type(error).__name__}: {error}"
+        ) from error
+    return Encoder(
+        name=name,
+        network=traced_network,
+        image_shape=(size, size, 3),
+        fingerprint=_compute_file_digest(
+            weights_path, directory / "config.json", preprocessor_path
+        ),
+    )

@@ -1,0 +1,55 @@
+"""Model files of any registered format."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tfrobust.networks import model_code, storage
+from tfrobust.registries import MODEL_FORMATS
+from tfrobust.utils.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFormat:
+    """One kind of model file, as an entry of `registries.MODEL_FORMATS`.
+
+    Attributes:
+        description: A noun phrase for messages, such as "a pickle".
+        load_model: Maps the path and `--trust_model_code` to a model that a `Classifier` accepts.
+        runs_code: Whether loading any such file can run its code, so that it always needs trust.
+    """
+
+    description: str
+    matches_path: Callable[[Path], bool]
+    load_model: Callable[[Path, bool], Any]
+    runs_code: bool
+
+
+def compute_file_digest(path: Path) -> str:
+    """Returns the SHA-256 of a file, or of a SavedModel's graph, variables and assets."""
+    patterns = ("saved_model.pb*", "variables/*", "assets/*")
+    state = hashlib.sha256()
+    for member in [path] if path.is_file() else sorted(p for x in patterns for p in path.glob(x)):
+        with member.open("rb") as file:
+            state.update(hashlib.file_digest(file, "sha256").digest())
+    return state.hexdigest()
+
+
+def load_any_model(path: Path, trust_model_code: bool = False) -> Any:
+    """Loads `path` by the first of `MODEL_FORMATS` that matches it."""
+    if not path.exists():
+        raise InputError(f"There is no model file {path}. Check the path.")
+    if (model_format := next((f for f in MODEL_FORMATS if f.matches_path(path)), None)) is None:
+        advice = f" Pass {path / 'model.keras'}." if (path / "model.keras").exists() else ""
+        descriptions = ", or ".join(known.description for known in MODEL_FORMATS)
+        raise InputError(f"{path} is not {descriptions}.{advice}")
+    if model_format.runs_code and not trust_model_code:
+        raise model_code.create_trust_error(path, model_format.description)
+    try:
+        return model_format.load_model(path, trust_model_code)
+    except InputError:
+        raise
+    except Exception as error:  # The file's own code can raise any exception.
+        raise InputError(f"Cannot load {path}: {storage.summarize_error(error)}") from error

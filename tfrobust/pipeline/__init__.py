@@ -1,1 +1,0 @@
-"""The steps that the commands share: devices, loading, training stages and evaluation."""

@@ -1,0 +1,25 @@
+"""The modalities, kinds of model and file formats. The core knows them only through these lists."""
+
+from typing import TYPE_CHECKING
+
+from tfrobust.utils.registry import Registry
+
+if TYPE_CHECKING:
+    from tfrobust.modalities.base import Modality
+    from tfrobust.models.base import Classifier
+    from tfrobust.models.formats import ModelFormat
+
+MODALITIES: "Registry[type[Modality]]" = Registry(
+    "tfrobust.modalities.images.modality:ImageModality",
+    "tfrobust.modalities.tables.modality:TableModality",
+)
+CLASSIFIER_TYPES: "Registry[type[Classifier]]" = Registry(
+    "tfrobust.models.estimator:EstimatorClassifier",
+    "tfrobust.models.keras_model:KerasClassifier",
+    "tfrobust.models.base:Classifier",
+)
+MODEL_FORMATS: "Registry[ModelFormat]" = Registry(
+    "tfrobust.models.keras_model:FORMAT",
+    "tfrobust.models.saved_model:FORMAT",
+    "tfrobust.models.estimator:FORMAT",
+)
