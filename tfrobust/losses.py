@@ -1,4 +1,8 @@
-"""Per-example losses on float32 logits."""
+"""Per-example losses on float32 logits.
+
+`logits` have the shape (N, classes), `labels` are class indices of shape (N,), and each loss has
+the shape (N,).
+"""
 
 import tensorflow as tf
 

@@ -12,7 +12,7 @@ from tfrobust.utils import rowwise
 
 @dataclasses.dataclass(frozen=True)
 class NAttack(Attack):
-    """Optimises the mean of a Gaussian over tanh-transformed inputs by evolution strategies."""
+    """Optimizes the mean of a Gaussian over tanh-transformed inputs by evolution strategies."""
 
     population: int = 300
     sigma: float = 0.1
@@ -29,7 +29,7 @@ class NAttack(Attack):
         low = tf.where(tf.math.is_finite(region.delta_min), region.delta_min, -2 * region.radius)
         high = tf.where(tf.math.is_finite(region.delta_max), region.delta_max, 2 * region.radius)
         half_range = (high - low) / 2
-        centre = tf.atanh(0.99 * (tf.math.divide_no_nan(-low, half_range) - 1))
+        center = tf.atanh(0.99 * (tf.math.divide_no_nan(-low, half_range) - 1))
         population_region = region.repeat(size)
 
         def run_generation(
@@ -37,7 +37,7 @@ class NAttack(Attack):
         ) -> tuple[tf.Tensor, BestCandidate]:
             mean, best = state
             noise = problem.rng.fold_in(t).normal([size, *shape])
-            offsets = tf.tanh(mean[:, None] + self.sigma * noise) - tf.tanh(centre)[:, None]
+            offsets = tf.tanh(mean[:, None] + self.sigma * noise) - tf.tanh(center)[:, None]
             delta = population_region.project(
                 tf.reshape(half_range[:, None] * offsets, [-1, *shape])
             )
@@ -54,7 +54,7 @@ class NAttack(Attack):
             best = best.update_best(tf.reduce_max(margins, 1), tf.gather(delta, best_indices))
             return mean + self.rate / self.sigma * gradient, best
 
-        start = (centre, BestCandidate.create_initial(tf.zeros_like(region.x)))
+        start = (center, BestCandidate.create_initial(tf.zeros_like(region.x)))
         _, best = ascent.run_loop(
             run_generation, start, problem.steps, lambda s: s[1].is_finished()
         )

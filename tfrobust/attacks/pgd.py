@@ -50,10 +50,10 @@ class Pgd(Attack):
 
 @dataclasses.dataclass(frozen=True)
 class WassersteinAscent(Attack):
-    """Maximises cross-entropy minus γ‖δ‖² (Sinha et al. 2018, arXiv 1710.10571).
+    """Maximizes cross-entropy minus γ‖δ‖² (Sinha et al. 2018, arXiv 1710.10571).
 
     The paper's ascent stalls on a confident model, whose cross-entropy is flat at the clean input.
-    A second ascent maximises the log-odds. Both stay at the local maximum of a model that is flat
+    A second ascent maximizes the log-odds. Both stay at the local maximum of a model that is flat
     near the input, so a third takes steps of a fixed length. The highest objective wins.
     """
 

@@ -198,7 +198,11 @@ def _add_comparison(
 
 @accept_keywords(EvaluateOptions)
 def evaluate_file(options: EvaluateOptions) -> Report:
-    """Measures the robustness of a model file on held-out examples, and writes a run directory."""
+    """Measures the robustness of a model file on held-out examples, and writes a run directory.
+
+    Returns:
+        The report, which is also written to `report.json`.
+    """
     strategy = devices.get_strategy(options)
     with replicas.enter_scope(strategy):
         model, *others = stored_model.load_classifiers(

@@ -23,7 +23,11 @@ class ExportOptions(stored_model.ModelOptions):
 
 @accept_keywords(ExportOptions)
 def export_model(options: ExportOptions) -> ExportSummary:
-    """Writes a model with all its preprocessing, after checking its scores against `predict`."""
+    """Writes a model with all its preprocessing, after checking its scores against `predict`.
+
+    Returns:
+        The path, the names and shapes of the inputs, the classes, and the result of the check.
+    """
     if not options.out:
         raise InputError("Name the output with --out=FILE.onnx, or a directory for a SavedModel.")
     path = Path(options.out).expanduser()

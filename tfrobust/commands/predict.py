@@ -82,7 +82,12 @@ def _attack_predictions(
 
 @accept_keywords(PredictOptions)
 def predict(options: PredictOptions) -> pd.DataFrame:
-    """Returns `input`, `prediction`, `confidence` and `score_CLASS`, a row for each input."""
+    """Classifies new inputs with a model file.
+
+    Returns:
+        A row for each input, with `input`, `prediction`, `confidence` and `score_CLASS`. With
+        `epsilon` or `attacks`, it also has `robust` and `trusted`.
+    """
     if options.data is None:
         raise InputError("Name the inputs with --data: a .csv, an .npz, an image or a directory.")
     if options.attacks == "none":

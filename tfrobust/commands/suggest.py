@@ -203,10 +203,13 @@ def _select_examples(
 
 @accept_keywords(SuggestOptions)
 def suggest_examples(options: SuggestOptions) -> pd.DataFrame:
-    """Returns examples to label, with their `split` and an empty label column.
+    """Chooses the examples that are most worth labeling.
 
     A fifth, marked `test`, is a random sample of the pool. Those marked `train` are typical and
     diverse without `model`, and uncertain and diverse with it.
+
+    Returns:
+        A row for each chosen example, with its `split` and an empty label column.
     """
     if options.data is None:
         raise InputError("Name the pool with --data: a directory of images, a .csv or an .npz.")

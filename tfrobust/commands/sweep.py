@@ -71,6 +71,9 @@ def run_sweep(options: SweepOptions) -> SweepResult:
 
     In Python, `grid` may also map flags to lists of values, or row names to keywords of `train`.
     An option that only some of the methods have applies to those.
+
+    Returns:
+        A table with a row for each setting, and the report of each run.
     """
     specs = get_option_specs(TrainOptions)
     shared = {k: v for k, s in specs.items() if (v := getattr(options, k)) is not s.default}

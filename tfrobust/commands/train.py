@@ -72,6 +72,9 @@ def train(options: TrainOptions) -> Report:
     `data`, `unlabeled` and `test` also take (x, y) pairs, arrays, DataFrames and `tf.data` data
     sets. `network` and `teacher` also take Keras models; such a network is trained in place.
     `method` also takes a class or an instance, whose fields are then keywords too.
+
+    Returns:
+        The report on the test examples, which is also written to `report.json`.
     """
     if named.is_demo(options.data) and options.method in (None, "self_training"):
         compare = options.compare is not False

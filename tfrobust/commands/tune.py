@@ -63,7 +63,8 @@ class SearchResult:
 def tune(options: TuneOptions) -> SearchResult | None:
     """Searches a method's options on validation data. Models passed in are left unchanged.
 
-    A KerasTuner worker returns None; its chief returns the result.
+    Returns:
+        The best values and the table of trials. A KerasTuner worker returns None.
     """
     if not suites.plan_suite(options.attacks).rounds or options.transductive or options.compare:
         raise InputError(

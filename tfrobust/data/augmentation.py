@@ -65,7 +65,7 @@ class Augmentation:
         if self.warp:
             x = self._apply_affine(x, rng.fold_in("warp"))
         if self.tone:
-            x = self._adjust_colour(x, rng.fold_in("tone"))
+            x = self._adjust_color(x, rng.fold_in("tone"))
         if self.filters:
             x = self._apply_filters(x, rng.fold_in("filters"))
         if self.cutout:
@@ -103,7 +103,7 @@ class Augmentation:
             sin * rows + cos * columns + ((width - 1) / 2 + 0.15 * width * column_shift),
         )
 
-    def _adjust_colour(self, x: tf.Tensor, rng: StatelessRng) -> tf.Tensor:
+    def _adjust_color(self, x: tf.Tensor, rng: StatelessRng) -> tf.Tensor:
         low, high = self.bounds
         factors = 2.0 ** (self.tone * rng.uniform([3, 1, 1, 1], -1.0, 1.0))
         brightness, contrast, saturation = tf.unstack(factors, axis=1)

@@ -1,4 +1,4 @@
-"""Digests of examples, by which copies are found and stored runs are recognised."""
+"""Digests of examples, by which copies are found and stored runs are recognized."""
 
 import hashlib
 from collections.abc import Iterable

@@ -12,14 +12,14 @@ DIGITS = "digits"
 DIGITS_LABEL_COUNT = 50
 TFDS_PREFIX = "tfds:"
 _ALIASES = {"tfds:svhn": "tfds:svhn_cropped"}
-_COLOUR_RADII = {"linf": "8/255", "l2": "0.5"}
+_COLOR_RADII = {"linf": "8/255", "l2": "0.5"}
 _CUSTOMARY_RADII = {
     DIGITS: {"linf": "0.1", "l2": "0.5"},
     "tfds:mnist": {"linf": "0.3", "l2": "1.5"},
     "tfds:fashion_mnist": {"linf": "0.1", "l2": "1"},
-    "tfds:svhn_cropped": _COLOUR_RADII,
-    "tfds:cifar10": _COLOUR_RADII,
-    "tfds:cifar100": _COLOUR_RADII,
+    "tfds:svhn_cropped": _COLOR_RADII,
+    "tfds:cifar10": _COLOR_RADII,
+    "tfds:cifar100": _COLOR_RADII,
 }
 
 

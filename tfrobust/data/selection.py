@@ -49,10 +49,10 @@ def select_uncertain_candidates(logits: np.ndarray, label_budget: int) -> np.nda
 def select_representatives(
     features: np.ndarray, count: int, labeled_features: np.ndarray, seed: int
 ) -> np.ndarray:
-    """Returns the index of the row nearest to each k-means centre, the largest cluster first.
+    """Returns the index of the row nearest to each k-means center, the largest cluster first.
 
     Rows are weighted by their squared distance to the nearest of `labeled_features`, so that
-    regions with labels get fewer centres. Duplicate rows count once, and duplicates of labeled
+    regions with labels get fewer centers. Duplicate rows count once, and duplicates of labeled
     rows not at all; fewer than `count` indices are returned if fewer rows remain.
     """
     _, first_indices = np.unique(np.concatenate([labeled_features, features]), True, axis=0)

@@ -136,6 +136,9 @@ def mix(
         start: The first step. Arrays continue exactly from there; data sets take a new order.
         teacher_logits: One row for each example of the array `unlabeled`. Each batch then holds
             the rows of its unlabeled examples, under the key "teacher_logits".
+
+    Returns:
+        Dictionaries with "x" (labeled, ...), "y" (labeled,) and "unlabeled" (unlabeled, ...).
     """
     if len(batch_sizes) != 2 or batch_sizes[0] < 1 or batch_sizes[1] < 0:
         raise InputError(f"batch_sizes must be two counts, such as (25, 225); got {batch_sizes}.")

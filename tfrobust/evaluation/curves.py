@@ -96,7 +96,7 @@ def compute_wasserstein_curve(
     """For each γ: accuracy, the mean transport cost ρ, and the estimate γρ + E[φ].
 
     For any ρ, γρ + E[φ] estimates the worst expected loss within that Wasserstein distance. It
-    would be an upper bound if the inner maximisation were exact.
+    would be an upper bound if the inner maximization were exact.
     """
     runner, labels, suite = examples.runner, examples.labels, examples.suite
     engine, ball, indices = runner.context.engine, runner.threat, np.flatnonzero(labels >= 0)

@@ -284,7 +284,7 @@ class Engine:
     def collect_votes(self, x: np.ndarray, call_count: int | None = None) -> np.ndarray:
         """Returns the predicted classes of the unmodified model, one column for each call.
 
-        The calls are eager and without TF32, so no optimisation of the attacks affects them.
+        The calls are eager and without TF32, so no optimization of the attacks affects them.
         """
 
         def predict_batch(x: np.ndarray) -> np.ndarray:

@@ -71,6 +71,9 @@ def certify(
         samples: The number of noisy copies of each example.
         alpha: The probability that one certificate is wrong.
         threat: Gives the inputs' bounds, and the units of `sigma` and of the radii.
+
+    Returns:
+        The smoothed classifier's `predictions` and their certified `radii`, both of shape (N,).
     """
     if not (0 < sigma < np.inf and samples >= 1 and 0 < alpha < 0.5):
         raise InputError(

@@ -43,7 +43,7 @@ def _get_cluster_strategy() -> tf.distribute.Strategy:
 
 
 def get_strategy(options: RunOptions) -> tf.distribute.Strategy:
-    """Must be called before anything else initialises TensorFlow's devices."""
+    """Must be called before anything else initializes TensorFlow's devices."""
     kind = options.strategy
     if kind == "multi_worker" or (kind == "auto" and os.environ.get("TF_CONFIG")):
         return _get_cluster_strategy()

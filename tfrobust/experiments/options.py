@@ -43,7 +43,7 @@ class TrainingOptions(ValidatedOptions):
         None, f"A .keras file, or a built-in name such as {', '.join(networks.NAMES)}."
     )
     preprocessing: str | None = define_option(
-        None, "A built-in network's input normalisation.", choices=networks.PREPROCESSING
+        None, "A built-in network's input normalization.", choices=networks.PREPROCESSING
     )
     steps: int | None = define_option(None, "The number of training steps.", low=1, high=2**31 - 1)
     labeled_batch: int | None = define_option(None, "Labeled examples per global batch.", low=1)

@@ -75,7 +75,7 @@ def _apply_model_options(model: StoredModel, options: ModelOptions) -> StoredMod
     if options.input_mean is not None or options.input_std is not None:
         if model.schema and isinstance(model.network, keras.Model):
             raise InputError(
-                "tfrobust trained this model, so its standardisation is inside it. Remove "
+                "tfrobust trained this model, so its standardization is inside it. Remove "
                 "--input_mean and --input_std."
             )
         mean = parse_numbers(options.input_mean, "--input_mean") or [0.0]

@@ -17,7 +17,7 @@ from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import ValidatedOptions, define_option
 from tfrobust.utils.rng import StatelessRng
 
-ATTACK_STEPS_HELP = "Steps of the inner maximisation."
+ATTACK_STEPS_HELP = "Steps of the inner maximization."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +140,7 @@ class BallMethod(Method):
         return region.apply_perturbation(delta)
 
     def run_pgd_attack(self, network: Network, batch: Batch, labels: tf.Tensor) -> tf.Tensor:
-        """Returns perturbed `batch.x` that maximises the cross-entropy with `labels`."""
+        """Returns perturbed `batch.x` that maximizes the cross-entropy with `labels`."""
         if labels.shape[0] != batch.x.shape[0]:
             raise InputError(
                 f"run_pgd_attack needs a label for each of the {batch.x.shape[0]} rows of batch.x; "

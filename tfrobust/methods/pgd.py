@@ -11,7 +11,7 @@ from tfrobust.methods.supervised import Supervised
 
 @dataclasses.dataclass(frozen=True)
 class Pgd(BallMethod, Supervised):
-    """Minimises the worst cross-entropy in the ball around each labeled example."""
+    """Minimizes the worst cross-entropy in the ball around each labeled example."""
 
     def find_adversarial_inputs(self, network: Network, batch: Batch) -> tf.Tensor:
         return self.run_pgd_attack(network, batch, batch.y)

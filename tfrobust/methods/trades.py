@@ -29,7 +29,7 @@ class Trades(BallMethod):
         """Returns perturbed `batch.x`.
 
         The divergence gives no direction to an edit, or to an adversary who wants a class missed.
-        These maximise the loss on `labels` instead.
+        These maximize the loss on `labels` instead.
         """
         if not self.threat.is_continuous or self.attacked_class is not None:
             return self.run_pgd_attack(network, batch, labels)

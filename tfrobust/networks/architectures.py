@@ -142,11 +142,11 @@ def build(
     preprocessing: str = "standard",
     training_batches: Iterable[np.ndarray] = (),
 ) -> keras.Model:
-    """Returns an untrained network.
+    """Returns an untrained network from inputs (N, ...) to logits (N, classes).
 
     Args:
         name: One of `NAMES`. Residual networks take any depth and width.
-        sample: Training inputs, which give the shape and fit the normalisation.
+        sample: Training inputs, which give the shape and fit the normalization.
             uint8 images are scaled to [0, 1].
         classes: The number of logits.
         preprocessing: One of `PREPROCESSING`.

@@ -63,10 +63,10 @@ def build_certified_network(
     """Returns an untrained network for `methods.Certified`: a convnet, or a perceptron for rows.
 
     Args:
-        sample: Float training inputs, which give the shape and fit the normalisation.
+        sample: Float training inputs, which give the shape and fit the normalization.
         classes: The number of logits.
         linf_epsilon: The L∞ radius on images, or 0 for any other threat. From about 1/19 of the
-            pixels' range, a thermometer code replaces the normalisation.
+            pixels' range, a thermometer code replaces the normalization.
         pixel_bounds: The range of the pixels.
         training_batches: All training rows. The network ignores features that are constant in them.
     """

@@ -1,4 +1,4 @@
-"""Normalisation as stock Keras layers, so that a radius is always in input units."""
+"""Normalization as stock Keras layers, so that a radius is always in input units."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -21,8 +21,8 @@ def _compute_whitening_matrix(sample: np.ndarray) -> np.ndarray:
             f"ZCA takes at most {_MAX_ZCA_FEATURES:,} values an example; got {flat.shape[1]:,}. "
             "Use smaller images, or --preprocessing=standard."
         )
-    centred = flat - flat.mean(0)
-    variances, vectors = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(flat))
+    centered = flat - flat.mean(0)
+    variances, vectors = np.linalg.eigh((centered.T @ centered).astype(np.float64) / len(flat))
     # The added constant bounds the gain along directions of zero variance.
     deviations = np.sqrt(np.maximum(variances, 0) + 1e-3 * variances.mean() + 1e-12)
     return ((vectors / deviations) @ vectors.T).astype(np.float32)
@@ -91,7 +91,7 @@ def add_standardization(
     if not isinstance(network, keras.Model) or not isinstance(shape, tuple):
         raise InputError(
             "--input_mean and --input_std need a network with a known input shape. Put the "
-            "standardisation inside the model."
+            "standardization inside the model."
         )
     for flag, values in {"--input_mean": mean, "--input_std": std}.items():
         if len(values) not in (1, shape[-1]) or not np.isfinite(values).all():

@@ -48,7 +48,14 @@ def save(
     metadata: dict[str, Any],
     index_arrays: Mapping[str, np.ndarray] | None = None,
 ) -> None:
-    """Writes a `.keras` file atomically, with JSON `metadata` and a training index."""
+    """Writes a `.keras` file atomically.
+
+    Args:
+        network: The model.
+        path: The file to write.
+        metadata: JSON values, which `read_metadata` returns.
+        index_arrays: The index by which training examples are recognized.
+    """
     with files.write_atomically(Path(path)) as partial_path:
         network.save(partial_path)
         with zipfile.ZipFile(partial_path, "a") as archive:
@@ -103,7 +110,15 @@ def _read_config(path: Path) -> object:
 
 
 def load(path: PathLike, trust_model_code: bool = False) -> keras.Model:
-    """Loads a `.keras` or `.h5` file. No code that it holds or names runs, unless it is trusted."""
+    """Loads a `.keras` or `.h5` file. No code that it holds or names runs, unless it is trusted.
+
+    Args:
+        path: The model file.
+        trust_model_code: Whether to run its Lambda layers, and the `.py` file of the same stem.
+
+    Returns:
+        The model, not compiled. `evaluate` recognizes its training examples if the file has them.
+    """
     model = _load_keras_file(Path(path), trust_model_code)
     if Path(path).suffix == ".keras":
         attach_provenance(model, read_provenance(path))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
-COLOURS = ("#1f5fa8", "#c8571b", "#3c8a4e", "#7a5aa6", "#777777")
+COLORS = ("#1f5fa8", "#c8571b", "#3c8a4e", "#7a5aa6", "#777777")
 
 
 def _encode_data_url(subtype: str, content: io.BytesIO) -> str:
@@ -35,7 +35,7 @@ def plot_lines(
     figure = Figure(figsize=(4.6, 3.1))
     figure.subplots_adjust(0.16, 0.16, 0.97, 0.96)
     axes = figure.subplots()
-    axes.set_prop_cycle(color=COLOURS)
+    axes.set_prop_cycle(color=COLORS)
     for name, points in series.items():
         axes.plot(*np.transpose(points), marker="o", markersize=3, label=name, clip_on=False)
     if marked_x is not None:
@@ -57,7 +57,7 @@ def plot_lines(
 def plot_bars(names: Sequence[str], fractions: Sequence[float], x_label: str) -> str:
     figure = Figure(figsize=(4.6, 0.7 + 0.2 * len(names)), layout="constrained")
     axes, positions = figure.subplots(), -np.arange(len(names))
-    axes.barh(positions, fractions, color=COLOURS[0])
+    axes.barh(positions, fractions, color=COLORS[0])
     labels = [name if len(name) <= 28 else f"{name[:27]}…" for name in names]
     axes.set_yticks(positions, labels, fontsize=8, parse_math=False)
     axes.set(xlabel=x_label, ymargin=0.01)

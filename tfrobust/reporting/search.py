@@ -6,7 +6,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
-from tfrobust.reporting.plots import COLOURS
+from tfrobust.reporting.plots import COLORS
 
 _MARKERS = {"ok": ("o", "finished"), "stopped": ("v", "stopped early")}
 
@@ -25,7 +25,7 @@ def _plot_trials(axes: Axes, trials: pd.DataFrame, x: str, y: str, norm: Normali
                 ec="#333333",
                 label=label,
             )
-    axes.scatter(trials[x][:1], trials[y][:1], 360, "none", ec=COLOURS[1], label="best")
+    axes.scatter(trials[x][:1], trials[y][:1], 360, "none", ec=COLORS[1], label="best")
     if len(rows := trials[~trials.status.isin(_MARKERS)]):
         axes.scatter(rows[x], rows[y], marker="x", color="#777777", label="diverged or constant")
     for name, axis, set_scale in (

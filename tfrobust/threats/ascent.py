@@ -75,7 +75,7 @@ def run_ascent(
     optimizer_state: Any = (),
     should_stop: Callable[[Any], tf.Tensor] | None = None,
 ) -> tuple[tf.Tensor, Any]:
-    """Maximises `objective` by `step_rule`, and returns the last δ and `optimizer_state`."""
+    """Maximizes `objective` by `step_rule`, and returns the last δ and `optimizer_state`."""
     evaluate_objective = kernels.disable_inlining(
         lambda delta: compute_value_and_gradient(objective, delta)
     )
@@ -98,7 +98,7 @@ def search_edits(
     candidate_count: int | tf.Tensor,
     rng: StatelessRng,
 ) -> tf.Tensor:
-    """Maximises a per-example loss of the input greedily, one edit at a time. Returns δ.
+    """Maximizes a per-example loss of the input greedily, one edit at a time. Returns δ.
 
     An edit is too large for the gradient to predict its effect, so each is the best of
     `candidate_count` evaluated ones. Every third is random; the gradient ranks the others.
@@ -143,7 +143,7 @@ def maximize_in_region(
     step_size: float | tf.Tensor = 1.0,
     rng: StatelessRng | None = None,
 ) -> tf.Tensor:
-    """Maximises a per-example loss of the input by the region's own step.
+    """Maximizes a per-example loss of the input by the region's own step.
 
     On a ball this is PGD; under a Wasserstein penalty it is the dual's inner problem. Under L0 it
     is `search_edits` with 2 · `steps` + 2 candidates, which takes `rng` and ignores `start`.

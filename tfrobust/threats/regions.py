@@ -140,7 +140,7 @@ class BallRegion(Region):
 
     @abc.abstractmethod
     def maximize_linear(self, gradient: tf.Tensor) -> tf.Tensor:
-        """Returns the δ that maximises ⟨gradient, δ⟩; under L2, then clipped to the bounds."""
+        """Returns the δ that maximizes ⟨gradient, δ⟩; under L2, then clipped to the bounds."""
 
 
 class ContinuousRegion(BallRegion):
@@ -240,7 +240,7 @@ class L2Region(ContinuousRegion):
 
 
 class PenaltyRegion(Region):
-    """The inner problem of the Wasserstein dual: maximise loss - γ‖δ‖². `radius` is 1 / 2γ."""
+    """The inner problem of the Wasserstein dual: maximize loss - γ‖δ‖². `radius` is 1 / 2γ."""
 
     basis: tf.Tensor | None = None  # maps δ, flattened, to a change of the input
 

@@ -35,7 +35,7 @@ class Preset:
         short_schedule_options: Override those where `is_short_schedule`. Such a student underfits,
             so a training radius above epsilon would cost clean accuracy.
         detector_options: Override those where only one class is attacked.
-        starts_from_teacher: Whether the student is initialised with the teacher's weights.
+        starts_from_teacher: Whether the student is initialized with the teacher's weights.
         teacher: A key of `Modality.teachers`.
         teacher_preset: If set, the consistency teacher has that preset's network and schedule.
         baseline_preset: If set, it replaces this preset for a method without a teacher.

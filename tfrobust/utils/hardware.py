@@ -88,7 +88,7 @@ def disable_tf32() -> Iterator[None]:
 
 
 def compiles_with_xla(function: Callable[[Any], Any], argument: Any) -> bool:
-    """Whether `function(argument)` can be lowered to XLA. It is neither optimised nor run."""
+    """Whether `function(argument)` can be lowered to XLA. It is neither optimized nor run."""
     try:
         compiled = tf.function(function, jit_compile=True, autograph=False)
         compiled.experimental_get_compiler_ir(argument)(stage="hlo_serialized")

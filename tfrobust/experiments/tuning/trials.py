@@ -68,7 +68,7 @@ class TrialResult:
 
     @property
     def objective(self) -> float:
-        """What the oracle maximises. Any other model beats a constant or diverged one."""
+        """What the oracle maximizes. Any other model beats a constant or diverged one."""
         return (self.score or 0.0) + 1e-4 if self.status in ("ok", "stopped") else 0.0
 
 

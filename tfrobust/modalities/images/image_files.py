@@ -32,7 +32,7 @@ def quantize_pixels(pixels: np.ndarray, pixel_max: float) -> np.ndarray:
     return np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8)
 
 
-def _read_16_bit_colour(image: ImageFile.ImageFile) -> np.ndarray | None:
+def _read_16_bit_color(image: ImageFile.ImageFile) -> np.ndarray | None:
     """Returns the samples of a 16-bit RGB PNG, of which Pillow decodes one byte at a time."""
     if image.format != "PNG" or image.tile[0].args != "RGB;16B":
         return None
@@ -51,7 +51,7 @@ def _decode_image(
         raise ValueError("its pixels are floats of unknown range")
     if size is not None:
         image.draft(None, (4 * max(size),) * 2)
-    pixels = np.asarray(image) if image.mode.startswith("I") else _read_16_bit_colour(file)
+    pixels = np.asarray(image) if image.mode.startswith("I") else _read_16_bit_color(file)
     image.load()  # This applies and removes a TIFF's orientation tag.
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     if pixels is not None and (image.mode, pixel_max) != ("RGB", 65535):

@@ -7,7 +7,7 @@ from tfrobust.data.indexed_array import IndexedArray
 
 
 def _compute_features(images: np.ndarray) -> np.ndarray:
-    """Returns centred 16×16 thumbnails of unit norm, whose dot product is their correlation."""
+    """Returns centered 16×16 thumbnails of unit norm, whose dot product is their correlation."""
     features = tf.image.resize(images, (16, 16), "area").numpy().reshape(len(images), -1)
     features -= features.mean(1, keepdims=True)
     return features / (np.linalg.norm(features, axis=1, keepdims=True) + 1e-9)
