@@ -120,7 +120,7 @@ def evaluate(
     scored_labels = population.hide_labels(labels, is_copy)
     scorer = create_criterion(attacked_class).create_scorer(runner, scored_labels, names)
 
-    report = _compute_report(scorer, suite, analyses, self_check)
+    report = _compute_report(scorer, suite, analyses, self_check, attacked_class)
     report = report.with_diagnostics(
         *checks.check_labels(labels, names, is_inferred=classes is None)
     )
@@ -136,7 +136,11 @@ def evaluate(
 
 
 def _compute_report(
-    scorer: Scorer, suite: suites.Suite, analyses: Sequence[Analysis], self_check: bool
+    scorer: Scorer,
+    suite: suites.Suite,
+    analyses: Sequence[Analysis],
+    self_check: bool,
+    attacked_class: str | int | None,
 ) -> Report:
     """Checks the clean predictions, then verifies, attacks and analyzes the attacked examples."""
     runner, labels = scorer.clean_runner, scorer.labels
@@ -151,7 +155,7 @@ def _compute_report(
     runs_checks = self_check and threat.epsilon > 0 and not (failures and (labels >= 0).any())
     if not len(indices := scorer.attacked_indices):
         suite = suites.plan_suite("none")
-        diagnostics.append(Diagnostic("No example has the class of --attacked_class.", True))
+        diagnostics.append(Diagnostic(f"No example has the class {attacked_class}.", True))
     elif len(indices) < len(labels):
         runner, labels = AttackRunner(context, runner.x.select(indices), threat), labels[indices]
     runs_checks = runs_checks and bool(suite.rounds)
