@@ -1,4 +1,7 @@
+import dataclasses
+import gc
 import os
+import types
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Each core has a pytest worker, so further threads would only spin.
@@ -15,6 +18,9 @@ import tensorflow as tf
 from sklearn.datasets import load_digits
 
 from tfrobust import cli
+from tfrobust.evaluation import checks, verification
+from tfrobust.experiments import stages
+from tfrobust.training import validation
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
@@ -24,6 +30,53 @@ hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("quick")
+gc.freeze()  # `tune` collects garbage after each trial, which would traverse all imported modules.
+
+# Most of a test's time is graph tracing. Each `skip_` fixture removes the traces of one step, for
+# tests that assert nothing about that step.
+
+
+@pytest.fixture
+def skip_checks(monkeypatch):
+    """Skips the checks for gradient masking, whose spot check traces the whole quick suite."""
+    monkeypatch.setattr(checks, "run_checks", lambda *_: [])
+
+
+@pytest.fixture
+def skip_verification(monkeypatch):
+    """Skips bound propagation, and the attacks on a sample of the verified examples."""
+    monkeypatch.setattr(verification, "verify_predictions", lambda _: verification.Verification())
+
+
+@pytest.fixture
+def skip_validation_attack(monkeypatch):
+    """Validation during training classifies PGD's random start, without any ascent."""
+    ascent = types.SimpleNamespace(maximize_in_region=lambda loss, region, start, *_: start)
+    monkeypatch.setattr(validation, "ascent", ascent)
+
+
+@pytest.fixture
+def skip_extra_attacks(skip_checks, skip_verification, skip_validation_attack):
+    """Leaves only the attacks of the training method and of `--attacks`."""
+
+
+@pytest.fixture
+def skip_training(monkeypatch):
+    """Every stage takes zero steps, so the network keeps its initial weights."""
+    monkeypatch.setattr(stages, "_train_remaining_steps", lambda *_: None)
+
+
+@pytest.fixture
+def set_trial_scores(skip_training, monkeypatch):
+    """Returns a setter for the function from a trial's `Plan` to its score. No trial trains."""
+
+    def set_scores(compute_score):
+        def score_trial(plan, attacks, result):
+            return dataclasses.replace(result, status="ok", score=compute_score(plan))
+
+        monkeypatch.setattr("tfrobust.experiments.tuning.trials._score_trial", score_trial)
+
+    return set_scores
 
 
 @pytest.fixture(scope="session")

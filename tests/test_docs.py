@@ -1,6 +1,7 @@
 """The manual's examples run, and its reference agrees with the code."""
 
 import importlib
+import math
 import re
 import shlex
 import sys
@@ -12,21 +13,18 @@ import pytest
 from PIL import Image
 
 import tfrobust
-from tfrobust import cli
-from tfrobust.cli import flags
+from tfrobust import cli, evaluation
+from tfrobust.commands import sweep, train, tune
+from tfrobust.evaluation.attack_runner import AttackRunner
+from tfrobust.evaluation.engine import Engine
+from tfrobust.experiments.keywords import create_options
+from tfrobust.experiments.plan import resolve_plan
 
 ROOT = Path(__file__).parents[1]
 PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {path.name: path.read_text("utf-8") for path in PATHS}
 GROUPS = {name: importlib.import_module(f"tfrobust.cli.{name}").GROUPS for name in cli.COMMANDS}
-PAGES_WITH_OWN_TESTS = ("auditing.md", "labeling.md", "masks_and_signals.md", "serving.md")
-# Only the amount of work is overridden, so that a wrong flag in an example fails.
-SHORT_FLAGS = {
-    "train": "--steps=2 --attacks=none --examples=2 --certify_samples=20",
-    "tune": "--steps=2 --attacks=fgsm --trials=2",
-    "sweep": "--steps=2 --attacks=none --examples=2 --seed_count=1",
-    "evaluate": "--examples=2 --attacks=fgsm --radii=",
-}
+PAGES_WITH_OWN_TESTS = ("auditing.md", "masks_and_signals.md", "serving.md")
 
 
 def list_code_blocks(page, language):
@@ -69,14 +67,42 @@ def write_user_files(tmp_path, digits, trained_network, monkeypatch):
     sys.modules.pop("my_methods", None)
 
 
+@pytest.fixture
+def limit_work(skip_extra_attacks, set_trial_scores, monkeypatch):
+    """Removes work after the flags are parsed and validated, so the commands run unmodified."""
+    run_search, certify = tune.run_search, evaluation.certify
+
+    def run_two_trials(objective, dimensions, defaults, tuner, trial_count, seed):
+        run_search(objective, dimensions, defaults, tuner, 2, seed)
+
+    def resolve_setting(options):
+        resolve_plan(create_options(train.TrainOptions, **options))
+
+    def certify_one_example(model, data, sigma, **options):
+        x, labels = data
+        return certify(model, (x[:1], labels[:1]), sigma, **options | {"samples": 2})
+
+    set_trial_scores(lambda plan: 0.5)
+    monkeypatch.setattr(tune, "run_search", run_two_trials)
+    monkeypatch.setattr(sweep, "_train_setting", resolve_setting)
+    monkeypatch.setattr(train, "_MIN_SERIOUS_STEPS", math.inf)  # An untrained model only guesses.
+    monkeypatch.setattr(Engine, "run_attack", lambda self, round_, threat, batch, *_: batch[0])
+    monkeypatch.setattr(AttackRunner, "_attack_batch", lambda self, round_, indices, *_: [])
+    monkeypatch.setattr(evaluation, "certify", certify_one_example)
+
+
+@pytest.mark.usefixtures("write_user_files", "limit_work")
 @pytest.mark.parametrize("page", [page for page in PAGES if list_commands(page)])
-def test_the_commands_run(page, run_cli, write_user_files):
+def test_the_commands_run(page, run_cli):
     for name, *arguments in list_commands(page):
-        flags.parse_flags(name, GROUPS[name], arguments)
-        status, _, stderr = run_cli(name, *arguments, *SHORT_FLAGS.get(name, "").split())
+        status, _, stderr = run_cli(name, *arguments)
         assert status == 0, stderr
+        if name == "suggest" and "--out=labels.csv" in arguments:
+            rows = pd.read_csv("labels.csv")
+            rows.assign(label=rows.index % 2).to_csv("labels.csv", index=False)
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 @pytest.mark.parametrize("page", [page for page in PAGES if list_code_blocks(page, "python")])
 def test_the_python_examples_give_a_report(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

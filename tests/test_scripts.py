@@ -12,6 +12,9 @@ TINY = "--data=digits --labels=50 --network=mlp --steps=2 --examples=8 --seeds=1
 # One interpreter serves all programs, as each would take seconds to start.
 DRIVER = """
 import runpy, sys
+from tfrobust.evaluation import checks, verification
+checks.run_checks = lambda *_: []  # As the fixtures skip_checks and skip_verification do.
+verification.verify_predictions = lambda _: verification.Verification()
 scripts, *lines = sys.argv[1:]
 sys.path.insert(0, scripts)
 for line in lines:

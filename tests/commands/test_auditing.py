@@ -14,7 +14,6 @@ import tfrobust
 from tfrobust import InputError
 from tfrobust.data import load_splits
 from tfrobust.data.options import DataOptions
-from tfrobust.evaluation import checks
 from tfrobust.runs.model_file import StoredModel, save_model
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -40,12 +39,6 @@ def build_linear_model(shape, kernel, bias, *first_layers):
 
 
 @pytest.fixture
-def _skip_checks(monkeypatch):
-    """FGSM is exact on a linear model, and the checks would trace several more attacks."""
-    monkeypatch.setattr(checks, "run_checks", lambda *_, **__: [])
-
-
-@pytest.fixture
 def _write_photos(run_cli):
     """Grey levels of 104 to 150: the class `light` starts at 128."""
     for level in range(104, 152, 2):
@@ -58,17 +51,22 @@ def build_brightness_model(boundary):
     return build_linear_model((2, 2, 3), np.ones(12), -12 * boundary / 255)
 
 
-@pytest.mark.usefixtures("_skip_checks", "_write_photos")
-def test_every_format_gives_the_same_figure(run_cli):
+@pytest.mark.usefixtures("_write_photos")
+def test_every_format_of_an_image_model_gives_the_same_trusted_figure(run_cli):
     mean, std = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-    build_linear_model((2, 2, 3), np.tile(std, 4), 4 * mean.sum() - 12 * 127 / 255).save(
-        "vendor.h5"
-    )
+    model = build_linear_model((2, 2, 3), np.tile(std, 4), 4 * mean.sum() - 12 * 127 / 255)
+    model.save("vendor.h5")
+    model.save("vendor.keras")
     build_brightness_model(127).export("vendor_saved_model", verbose=False)
-    for name in ("vendor.h5", "vendor_saved_model"):
-        assert run_cli(get_command(name), f"--run_dir=runs/{name}")[0] == 0
+    for name, command in (
+        ("vendor.keras", get_command("vendor.h5").replace(".h5", ".keras")),
+        ("vendor.h5", get_command("vendor.h5")),
+        ("vendor_saved_model", get_command("vendor_saved_model")),
+    ):
+        assert run_cli(command, f"--run_dir=runs/{name}")[0] == 0
         report = read_report(f"runs/{name}")
         assert (report["clean_accuracy"], report["robust_accuracy"]) == (1, 22 / 24)
+        assert report["trusted"], report["warnings"]
     assert "trust_model_code" not in Path("runs/vendor_saved_model/flags.cfg").read_text("utf-8")
 
     build_brightness_model(120).export("vendor_saved_model", verbose=False)
@@ -77,7 +75,7 @@ def test_every_format_gives_the_same_figure(run_cli):
     assert "the model changed" in stderr
 
 
-@pytest.mark.usefixtures("_skip_checks", "_write_photos")
+@pytest.mark.usefixtures("skip_checks", "_write_photos")
 def test_a_comparison_is_in_every_output(run_cli):
     build_brightness_model(127).save("new.keras")
     build_brightness_model(141).save("old.keras")
@@ -92,7 +90,7 @@ def test_a_comparison_is_in_every_output(run_cli):
     assert run_cli(get_command("baseline_model"), "--run_dir=run")[1] == output
 
 
-@pytest.mark.usefixtures("_skip_checks")
+@pytest.mark.usefixtures("skip_checks")
 def test_a_comparison_holds_out_both_training_sets_under_one_threat(run_cli):
     values = np.random.default_rng(0).permutation(np.linspace(-3, 3, 120))
     rows = pd.DataFrame({"size": values, "kind": np.where(values > 0, "big", "small")})

@@ -1,7 +1,9 @@
 """Flags, help, exit statuses and the process's environment."""
 
+import importlib
 import inspect
 import os
+import re
 import subprocess
 import sys
 import typing
@@ -12,9 +14,19 @@ import pytest
 
 import tfrobust
 from tfrobust import cli, methods
-from tfrobust.cli import evaluate, flags, predict, train, tune
+from tfrobust.cli import flags, train
 from tfrobust.experiments.options import MethodOptions
 from tfrobust.utils.fields import get_option_specs
+
+FUNCTIONS = {
+    "train": tfrobust.train,
+    "evaluate": tfrobust.runs.evaluate_file,
+    "predict": tfrobust.predict,
+    "suggest": tfrobust.suggest_examples,
+    "tune": tfrobust.tune,
+    "sweep": tfrobust.run_sweep,
+    "export": tfrobust.export_model,
+}
 
 
 def test_help_does_not_load_tensorflow():
@@ -28,26 +40,22 @@ def test_help_does_not_load_tensorflow():
 def test_each_command_lists_its_flags(name, run_cli, capsys):
     with pytest.raises(SystemExit, match="0"):
         run_cli(f"{name} --help")
-    assert ":\n  --" in capsys.readouterr().out
+    listed_flags = set(re.findall(r"^  --(\w+)", capsys.readouterr().out, re.M))
+    assert set(inspect.signature(FUNCTIONS[name]).parameters) - {"custom_options"} <= listed_flags
 
 
-@pytest.mark.parametrize(
-    ("function", "module"),
-    [
-        (tfrobust.train, train),
-        (tfrobust.tune, tune),
-        (tfrobust.predict, predict),
-        (tfrobust.runs.evaluate_file, evaluate),
-    ],
-)
-def test_each_flag_is_a_typed_and_documented_keyword(function, module):
+@pytest.mark.parametrize("command", ["train", "tune", "predict", "evaluate"])
+def test_each_keyword_is_typed_and_documented(command):
+    function = FUNCTIONS[command]
     parameters = dict(inspect.signature(function).parameters)
     parameters.pop("custom_options", None)
-    flag_names = {name for group in module.GROUPS.values() for name in group}
+    assert {"data", "epsilon", "attacks"} <= parameters.keys()
+    groups = importlib.import_module(f"tfrobust.cli.{command}").GROUPS
+    flag_names = {name for group in groups.values() for name in group}
     assert set(parameters) == flag_names - {"out", "min_robust_accuracy"}
     for name, parameter in parameters.items():
         assert typing.Any not in (parameter.annotation, *typing.get_args(parameter.annotation))
-        assert f"\n    {name}: " in function.__doc__
+        assert re.search(rf"\n    {name}: \S+ \S+", function.__doc__), name
 
 
 def test_method_keywords_match_the_built_in_methods():

@@ -15,6 +15,8 @@ SOURCE = re.search(r"```python\n(# my_methods.py.*?)```", PAGE, re.S)[1]
 SHORT = {"network": "mlp", "steps": 8, "attacks": "none", "attack_steps": 1}
 FLAGS = [f"--{name}={value}" for name, value in SHORT.items()]
 
+pytestmark = pytest.mark.usefixtures("skip_extra_attacks")
+
 
 @pytest.fixture(autouse=True)
 def write_module(tmp_path, monkeypatch):

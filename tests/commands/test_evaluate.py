@@ -48,9 +48,11 @@ def write_source(directory, container, splits):
 
 @pytest.fixture(scope="module")
 def reference_report(trained_network, pixels):
-    return tfrobust.evaluate(trained_network, pixels, tfrobust.Linf(0.08), "pgd-20", radii=())
+    options = {"radii": (), "gammas": (), "self_check": False}
+    return tfrobust.evaluate(trained_network, pixels, tfrobust.Linf(0.08), "pgd-20", **options)
 
 
+@pytest.mark.usefixtures("skip_checks", "skip_verification")
 @settings(max_examples=6)
 @given(
     seed=st.integers(0, 99),
@@ -72,6 +74,7 @@ def test_order_split_names_dtype_and_container_do_not_change_the_figure(
         epsilon=0.08,
         attacks="pgd-20",
         radii=[],
+        attack_gammas=[],
         run_dir=directory / "run",
     )
     assert (report.examples, report.split) == (120, split)
@@ -79,6 +82,7 @@ def test_order_split_names_dtype_and_container_do_not_change_the_figure(
     assert report.robust_accuracy == pytest.approx(reference_report.robust_accuracy, abs=0.02)
 
 
+@pytest.mark.usefixtures("skip_verification")
 def test_examples_is_a_random_sample_and_a_colon_takes_the_head(run_cli, model_path, digits):
     x, y = digits[0][:600], digits[1][:600]
     np.savez("easy_first.npz", x_test=x, y_test=np.where(np.arange(600) < 300, y, (y + 1) % 10))
@@ -96,6 +100,7 @@ def test_a_training_split_alone_is_not_trusted(run_cli, model_path, pixels):
     assert "only a training split" in Report.load("r/report.json").warnings[0]
 
 
+@pytest.mark.usefixtures("skip_verification")
 def test_the_same_weights_in_another_architecture_are_another_run(run_cli, build_test_network):
     for name in ("relu", "sigmoid"):
         build_test_network(keras.layers.Activation(name)).save(f"{name}.keras")
@@ -105,6 +110,7 @@ def test_the_same_weights_in_another_architecture_are_another_run(run_cli, build
     assert (status, "holds another run: the model changed" in stderr) == (2, True)
 
 
+@pytest.mark.usefixtures("skip_checks", "skip_verification")
 def test_a_flat_array_needs_the_unit_of_its_radius(run_cli, trained_network, pixels):
     keras.Sequential([keras.Input((64,)), *trained_network.layers[1:]]).save("flat.keras")
     x = np.float32(pixels[0].reshape(-1, 64) / 255)

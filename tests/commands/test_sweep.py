@@ -37,6 +37,7 @@ def test_a_bad_grid_is_refused(grid, message):
         list_settings(grid, {}, SPECS)
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_a_sweep_pairs_runs_by_seed_resumes_and_can_be_extended(run_cli):
     line = "sweep --grid=method=supervised,pseudo_label --network=mlp --steps=5 --attacks=none"
     assert run_cli(f"{line} --seed_count=1 --run_dir=s")[0] == 0

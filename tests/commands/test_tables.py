@@ -76,6 +76,7 @@ def test_evaluate_takes_the_stored_threat_and_scores_only_held_out_rows(run, run
     assert Report.load("replaced/report.json").threat["scale"][0] > 0
 
 
+@pytest.mark.usefixtures("skip_checks")
 def test_a_file_of_one_class_is_scored_under_the_stored_ranges(run, tmp_path):
     rows = create_rows(seed=1)[:40].dropna()
     options = {"norm": "l0", "epsilon": 1, "mutable_columns": "pay", "attacks": "fgsm"}
@@ -114,12 +115,13 @@ def test_the_saved_model_imputes_missing_numbers_as_predict_does(run):
     np.testing.assert_allclose(scores, expected, atol=1e-5)
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_copies_of_training_rows_are_excluded_and_a_leaked_test_set_is_not_trusted(tmp_path):
     rows = create_rows()[:150].rename(columns={"kind": "label"})
     others = create_rows(seed=1)[:100].rename(columns={"kind": "label"})
     test = pd.concat([rows[:4], others])
     report = tfrobust.train(data=rows, test=test, run_dir=tmp_path / "a", **SHORT)
-    assert (report.examples, report.excluded_examples) == (100, 4)
+    assert (report.examples, report.excluded_examples, report.trusted) == (100, 4, True)
 
     bookings = np.random.default_rng(0).choice(10**6, (2, 150), replace=False)
     data, test = (rows.assign(booking=numbers) for numbers in bookings)
@@ -139,6 +141,7 @@ def test_the_network_ignores_what_is_constant_in_the_rows_that_it_trains_on(meth
     assert [(changed != logits[-1]).any() for changed in logits[:-1]] == expected
 
 
+@pytest.mark.usefixtures("skip_validation_attack")
 def test_default_training_learns_a_rare_class(tmp_path):
     rng = np.random.default_rng(0)
     is_attack = rng.random(3000) < 0.03

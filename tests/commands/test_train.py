@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import tfrobust
 from tfrobust import Report, methods
-from tfrobust.experiments import callbacks
+from tfrobust.experiments import callbacks, plan
 
 SHORT = "--network=mlp --steps=20 --examples=20 --precision=float32 --attacks=none"
 
@@ -51,7 +51,8 @@ def test_the_demo_and_its_run_directory(run_cli):
     }
 
 
-def test_a_flagfile_repeats_a_run_and_typed_flags_beat_it(run_cli, load_weights):
+@pytest.mark.usefixtures("skip_extra_attacks")
+def test_a_flagfile_repeats_a_run_and_typed_flags_beat_it(run_cli, load_weights, request):
     assert run_cli(f"train {SHORT} --method=pass --labels=300 --epsilon=8/255 --run_dir=a")[0] == 0
     assert run_cli("train --flagfile=a/flags.cfg --run_dir=b")[0] == 0
     np.testing.assert_array_equal(load_weights("a"), load_weights("b"))
@@ -62,20 +63,23 @@ def test_a_flagfile_repeats_a_run_and_typed_flags_beat_it(run_cli, load_weights)
     status, _, stderr = run_cli("train --steps=21 --flagfile a/flags.cfg --run_dir=a")
     assert (status, Path("a/model.keras").stat().st_mtime_ns) == (2, modified_time)
     assert "--steps was 20 and is 21" in stderr
+    request.getfixturevalue("skip_training")
     assert run_cli("train --steps=21 --flagfile=a/flags.cfg --run_dir=a --overwrite")[0] == 0
+    assert load_report("a").training["stages"][0]["steps"] == 21
     for line in ("train --network=a/model.keras", "evaluate --model=a/model.keras"):
         status, _, stderr = run_cli(f"{line} --run_dir=a --overwrite")
         assert (status, Path("a/model.keras").exists()) == (2, True)
         assert "would delete" in stderr
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_hidden_labels_change_nothing_and_changed_data_is_noticed(digits, tmp_path, load_weights):
     x, y = digits[0][:500], digits[1][:500]
     options = {"network": "mlp", "steps": 10, "epsilon": 0.1, "attacks": "none", "labels": 50}
     options["test"] = digits[0][-20:], digits[1][-20:]
     tfrobust.train(data=(x, y), run_dir=tmp_path / "a", **options)
     visible = pd.read_csv(tmp_path / "a/split.csv").query("split == 'labeled'").input - 1
-    load_splits = tfrobust.pipeline.plan.load_splits
+    load_splits = plan.load_splits
 
     def load_with_wrong_hidden_labels(*arguments, **keywords):
         splits = load_splits(*arguments, **keywords)
@@ -84,7 +88,7 @@ def test_hidden_labels_change_nothing_and_changed_data_is_noticed(digits, tmp_pa
         return splits
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tfrobust.pipeline.plan, "load_splits", load_with_wrong_hidden_labels)
+        patch.setattr(plan, "load_splits", load_with_wrong_hidden_labels)
         report = tfrobust.train(data=(x, y), run_dir=tmp_path / "b", **options)
     np.testing.assert_array_equal(load_weights(tmp_path / "a"), load_weights(tmp_path / "b"))
     expected = load_report(tmp_path / "a").training["train"]["clean_accuracy"]
@@ -93,6 +97,7 @@ def test_hidden_labels_change_nothing_and_changed_data_is_noticed(digits, tmp_pa
         tfrobust.train(data=(x[:499], y[:499]), run_dir=tmp_path / "a", **options)
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_image_directories_with_a_users_network_and_teacher(run_cli, digits, build_test_network):
     for index in np.flatnonzero(digits[1] < 2)[:60]:
         directory = Path("photos", ["zero", "one"][digits[1][index]])
@@ -110,16 +115,19 @@ def test_image_directories_with_a_users_network_and_teacher(run_cli, digits, bui
     assert np.mean(predictions.prediction == labels) > 0.95
 
 
-def test_a_runs_teacher_is_reused_and_what_it_saw_is_not_scored(run_cli, digits):
+@pytest.mark.usefixtures("skip_extra_attacks")
+def test_a_runs_teacher_is_reused_and_what_it_saw_is_not_scored(run_cli, digits, request):
     np.savez("digits.npz", x_train=digits[0][:400], y_train=digits[1][:400])
     common = f"train {SHORT} --data=digits.npz --labels=60 --examples=400 --steps=40"
     assert run_cli(f"{common} --epsilon=0.1 --run_dir=a")[0] == 0
+    request.getfixturevalue("skip_training")
     assert run_cli(f"{common} --epsilon=0.05 --teacher=a --seed=1 --run_dir=b")[0] == 0
     assert [stage["name"] for stage in load_report("b").training["stages"]] == ["student"]
     first, second = (set(pd.read_csv(f"{run}/examples.csv").input) for run in "ab")
     assert set() < second < first
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_a_subclassed_network_is_trained_in_place(tmp_path):
     @keras.saving.register_keras_serializable("tests")
     class SubclassedNetwork(keras.Model):
@@ -138,6 +146,7 @@ def test_a_subclassed_network_is_trained_in_place(tmp_path):
     np.testing.assert_array_equal(saved.get_weights()[0], network.get_weights()[0])
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_noise_training_and_certification(run_cli):
     line = "train --method=gaussian --sigma=0.25 --certify_sigma=0.25 --certify_samples=300"
     assert "certified at L2" in run_cli(f"{line} {SHORT} --steps=100 --run_dir=r")[1]
@@ -146,6 +155,7 @@ def test_noise_training_and_certification(run_cli):
     assert (curve[1] > 0.4, curve[-1]) == (True, 0)
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_a_collapsed_teacher_is_replaced(run_cli, monkeypatch):
     find_inputs = methods.Consistency.find_adversarial_inputs
 
@@ -159,6 +169,7 @@ def test_a_collapsed_teacher_is_replaced(run_cli, monkeypatch):
     assert load_report("r").clean_accuracy > 0.6
 
 
+@pytest.mark.usefixtures("skip_verification")
 def test_a_late_collapse_restores_the_best_weights(run_cli, monkeypatch):
     validate = callbacks.PeriodicValidation.on_train_batch_end
 
@@ -174,6 +185,7 @@ def test_a_late_collapse_restores_the_best_weights(run_cli, monkeypatch):
     assert load_report("r").clean_accuracy > 0.6
 
 
+@pytest.mark.usefixtures("skip_verification")
 def test_a_radius_too_large_to_learn_fails_with_a_message(run_cli):
     line = "train --method=pgd --epsilon=1 --ramp=0 --nokeep_best --labels=1000"
     line += f" --learning_rate=0.05 --run_dir=r {SHORT} --steps=200 --examples=200"

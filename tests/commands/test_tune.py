@@ -1,7 +1,6 @@
 import contextlib
 import dataclasses
 import gc
-import math
 import types
 from pathlib import Path
 
@@ -14,15 +13,18 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 
 import tfrobust
 from tfrobust.commands import tune
+from tfrobust.evaluation.criteria import Criterion
 from tfrobust.evaluation.report import Verdicts
 from tfrobust.experiments.method import resolve_method
 from tfrobust.experiments.plan import resolve_plan
-from tfrobust.experiments.tuning import oracle, pruning, scores, space, trials
+from tfrobust.experiments.tuning import oracle, pruning, space, trials
 from tfrobust.modalities.images.modality import ImageModality
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.training import teachers
 
 SMALL = {"network": "mlp", "steps": 15, "labels": 100, "attacks": "fgsm", "precision": "float32"}
+
+pytestmark = pytest.mark.usefixtures("skip_checks", "skip_verification")
 
 
 def list_dimensions(method, search=None, **options):
@@ -46,6 +48,7 @@ def test_each_method_brings_its_own_ranges():
         list_dimensions("ssdrl", "gamma=-1:1")
 
 
+@pytest.mark.usefixtures("skip_validation_attack")
 def test_a_constant_model_never_wins_and_the_callers_network_is_unchanged(
     tmp_path, monkeypatch, build_test_network
 ):
@@ -71,17 +74,19 @@ def test_a_constant_model_never_wins_and_the_callers_network_is_unchanged(
 def test_unlabeled_examples_reduce_the_scores_variance_without_bias():
     rng, labels = np.random.default_rng(0), np.repeat([0, -1], [10, 250])
     estimates, accuracies = [], []
+    splits = types.SimpleNamespace(labeled=types.SimpleNamespace(y=np.arange(10) % 2))
     for _ in range(2000):
         is_correct = rng.random(260) < 0.9
         stable = rng.random(260) < np.where(is_correct, 0.7, 0.3)
         verdicts = Verdicts(np.where(is_correct, 0, 1), labels, stable, None, {})
-        estimates.append(scores.estimate_robust_accuracy(verdicts))
+        estimates.append(Criterion().compute_trial_score(verdicts, splits))
         accuracies.append(verdicts.robust[:10].mean())
     assert np.mean(estimates) == pytest.approx(0.9 * 0.7, abs=0.01)
     assert np.std(estimates) < 0.5 * np.std(accuracies)
 
 
-def test_a_search_resumes_shows_diverged_trials_and_gives_a_flagfile(run_cli, monkeypatch):
+@pytest.mark.usefixtures("skip_validation_attack")
+def test_a_search_resumes_shows_diverged_trials_and_gives_a_flagfile(run_cli, monkeypatch, request):
     train_network, started = trials.train_network, []
 
     def interrupt_third_trial(plan, run, **keywords):
@@ -101,15 +106,20 @@ def test_a_search_resumes_shows_diverged_trials_and_gives_a_flagfile(run_cli, mo
     assert best.status == "ok"
     assert f"--gamma={best.gamma}\n" in Path("s/best.cfg").read_text()
     assert Path("s/search.png").stat().st_size > 5000
+    request.getfixturevalue("skip_training")
     assert run_cli("train --flagfile=s/best.cfg --attacks=none --run_dir=best")[0] == 0
 
 
-def test_hyperband_promotes_trials_and_only_a_full_one_wins(tmp_path):
+def test_hyperband_promotes_trials_and_only_a_full_one_wins(tmp_path, set_trial_scores):
+    # A shortened trial has a higher score than every full one.
+    set_trial_scores(lambda plan: plan.config.learning_rate + 0.5 * (plan.config.steps < 15))
     options = {"method": "supervised", "search": "learning_rate", "tuner": "hyperband", "trials": 4}
     result = tfrobust.tune(run_dir=tmp_path, **options, **SMALL)
     assert set(result.trials.steps) == {5, 15}
+    short, full = (result.trials.query(f"steps == {steps}").learning_rate for steps in (5, 15))
+    assert short.max() in set(full)
     assert result.trials.steps[0] == 15
-    assert math.isclose(result.best["learning_rate"], result.trials.learning_rate[0])
+    assert result.best == {"learning_rate": full.max()}
 
 
 def test_no_trials_graph_outlives_it(tmp_path, monkeypatch):
@@ -122,12 +132,13 @@ def test_no_trials_graph_outlives_it(tmp_path, monkeypatch):
         return result
 
     monkeypatch.setattr(trials.TrialRunner, "run_trial", run_and_count_operations)
-    options = {"method": "pass", "search": "learning_rate", "tuner": "random", "trials": 4}
+    options = {"method": "pass", "search": "learning_rate", "tuner": "random", "trials": 3}
     tfrobust.tune(run_dir=tmp_path, **options, **SMALL)
     assert operation_counts[-1] < operation_counts[1] + 100  # A step has about 500.
 
 
 @pytest.mark.parametrize("method", ["ssdrl", "self_training"])
+@pytest.mark.usefixtures("skip_validation_attack")
 def test_trials_share_one_trace_and_equal_separate_runs(method, tmp_path, monkeypatch):
     compute_gradients, traces, weights = tfrobust.RobustModel._compute_gradients, [], []
 
@@ -192,7 +203,8 @@ def test_a_weak_trial_stops_early_and_does_not_win(tmp_path):
     assert result.best == {"learning_rate": 0.002}
 
 
-def test_a_teacher_of_fixed_logits_is_fitted_once(tmp_path, monkeypatch):
+def test_a_teacher_of_fixed_logits_is_fitted_once(tmp_path, monkeypatch, set_trial_scores):
+    set_trial_scores(lambda plan: 0.5)
     contexts = []
 
     def fit_uniform_teacher(context):

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -106,9 +109,38 @@ def resolve_flags(splits, preset, is_built_in=True, **options):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_each_preset_resolves_to_its_documented_defaults(preset, splits, row_splits):
+def test_each_preset_resolves_to_its_expected_flags(preset, splits, row_splits):
     splits = row_splits if preset.endswith("rows") else splits
     assert set(EXPECTED_FLAGS[preset].split()) <= resolve_flags(splits, preset)
+
+
+@pytest.mark.parametrize(
+    ("heading", "preset"),
+    [
+        ("Rows", "rows"),
+        ("Convnet", "convnet_student"),
+        ("Photo", "photographs"),
+        ("Deep", "deep_cpu"),
+        ("Other images", "images"),
+        ("Certified", "certified"),
+    ],
+)
+def test_each_preset_resolves_to_its_column_in_the_manual(heading, preset, splits, row_splits):
+    page = (Path(__file__).parents[2] / "docs/methods.md").read_text("utf-8")
+    table = re.search(r"^\| Setting \|.*?\n\n", page, re.M | re.S)[0].strip()
+    header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    cells = {
+        match[1]: row[header.index(heading)].split(";")[0].strip("`").replace(",", "")
+        for row in rows
+        if (match := re.search(r"`--(\w+)`", row[0]))
+    }
+    expected = {f"{name}={cell}" for name, cell in cells.items() if not cell.startswith("no")}
+    options = {"method": "certified"} if preset == "certified" else {}
+    actual = resolve_flags(row_splits if preset == "rows" else splits, preset, **options)
+    if PRESETS[preset].crop_example_limit < len(splits.inputs):
+        expected.remove(f"crop={PRESETS[preset].crop}")  # These splits are too large for a shift.
+    assert len(expected) >= 7
+    assert expected <= {flag.removesuffix(".0") for flag in actual}
 
 
 def test_a_baseline_keeps_its_own_defaults(splits):

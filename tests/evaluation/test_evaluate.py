@@ -8,12 +8,17 @@ from scipy import stats
 
 import tfrobust
 from tfrobust import InputError, Linf, attacks
-from tfrobust.evaluation import Report, Round, engine
+from tfrobust.evaluation import Diagnostic, Report, Round, checks, engine
 from tfrobust.models.keras_model import KerasClassifier
 
 BALL = Linf(0.08)
 NO_CURVES = {"radii": (), "gammas": ()}
 ATTACKS_ONLY = {"self_check": False, **NO_CURVES}
+
+
+@pytest.fixture
+def skip_spot_check(monkeypatch):
+    monkeypatch.setattr(checks, "_run_spot_check", lambda _: Diagnostic("No spot check."))
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +116,7 @@ def encode_thermometer(x):
         lambda x: tf.cast(tf.cast(x * 255, tf.int32), tf.float32) / 255,
     ],
 )
+@pytest.mark.usefixtures("skip_spot_check")
 def test_step_functions_are_detected_and_attacked_with_bpda(step, trained_network, data):
     report = tfrobust.evaluate(
         lambda x: trained_network(step(x)), data, Linf(0.25), "pgd-10", **NO_CURVES
@@ -318,6 +324,7 @@ def test_smoothing_certifies_nearly_the_true_distance_to_a_hyperplane_and_no_mor
     assert certificate.accuracy(0.2) == 0.5
 
 
+@pytest.mark.usefixtures("skip_spot_check")
 def test_the_unlimited_radius_check_tolerates_a_distant_plateau():
     x = np.float32(np.linspace(0.48, 0.52, 30))[:, None] * np.ones(20, "f")
 

@@ -271,7 +271,15 @@ def test_a_detector_of_images(trained_network, digits):
     assert report.attacked_examples == np.sum(data[1] == 3)
     assert report.robust_recall < report.recall
     assert report.single_edit_accuracy is None
-    assert all(point["robust_recall"] <= point["recall"] for point in report.detection_curve)
+    logits = trained_network(data[0]).numpy()
+    scores = logits[:, 3] - np.delete(logits, 3, 1).max(1)
+    negative_scores = np.sort(scores[data[1] != 3])[::-1]
+    for point in report.detection_curve:
+        threshold = negative_scores[int(point["false_positive_rate"] * len(negative_scores))]
+        assert point["recall"] == pytest.approx(np.mean(scores[data[1] == 3] > threshold))
+    strictest, *_, loosest = report.detection_curve
+    assert strictest["robust_recall"] < strictest["recall"]
+    assert strictest["robust_recall"] < loosest["robust_recall"]
     assert set(data[1][list(report.verdicts.adversarial_examples)]) == {3}
 
 
@@ -353,6 +361,7 @@ def test_flat_probabilities_are_not_trusted():
     assert "no direction" in report.warnings[0]
 
 
+@pytest.mark.usefixtures("skip_validation_attack")
 def test_adversarial_csv_has_valid_edits_in_the_tables_units(run_cli, tmp_path):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(

@@ -24,6 +24,8 @@ from tfrobust.runs import checkpoints
 TRAIN = "train --network=mlp --steps=60 --nocompare --examples=20 --attacks=none"
 TRAIN += " --precision=float32 --checkpoint_steps=7"
 
+pytestmark = pytest.mark.usefixtures("skip_extra_attacks")
+
 
 def start_process(line, **environment):
     return subprocess.Popen(
@@ -70,12 +72,14 @@ def test_signals_and_a_full_disk_lose_nothing(
 
 
 def test_a_killed_run_resumes_from_its_checkpoint_to_the_same_weights(run_cli, load_weights):
-    with start_process(f"{TRAIN} --run_dir=killed") as process:
-        wait_until_exists("killed/checkpoints/student.npz", process)
+    train = f"{TRAIN} --method=pgd"
+    with start_process(f"{train} --run_dir=killed") as process:
+        wait_until_exists("killed/checkpoints/pgd.npz", process)
         process.kill()
-    assert run_cli(f"{TRAIN} --run_dir=uninterrupted")[0] == 0
-    status, _, stderr = run_cli(f"{TRAIN} --run_dir=killed")
-    assert (status, bool(re.search("Resuming student at step [1-9]", stderr))) == (0, True)
+    assert run_cli(f"{train} --run_dir=uninterrupted")[0] == 0
+    status, _, stderr = run_cli(f"{train} --run_dir=killed")
+    assert status == 0, stderr
+    assert re.search("Resuming pgd at step [1-9]", stderr)
     np.testing.assert_array_equal(load_weights("killed"), load_weights("uninterrupted"))
 
 
@@ -127,7 +131,7 @@ def test_two_workers_equal_one_replica(run_cli, load_weights):
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": n}} for n in range(2)]
     workers = [start_process(f"{train} --run_dir=two", TF_CONFIG=json.dumps(c)) for c in configs]
     try:
-        assert run_cli(f"{train} --run_dir=one")[0] == 0
+        assert run_cli(f"{train} --attacks=none --run_dir=one")[0] == 0
         for worker in workers:
             _, stderr = worker.communicate(timeout=300)
             assert worker.returncode == 0, stderr

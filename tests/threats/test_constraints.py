@@ -170,12 +170,19 @@ def test_l0_starts_and_projections_are_valid_rows():
             assert threat.count_edits(x, x_adv).max() == 2
 
 
-def test_the_edit_search_finds_an_edit_that_the_gradient_hides():
-    region = L0(1).create_region(tf.zeros((ROW_COUNT, 3)))
+@pytest.mark.parametrize(("candidate_count", "expected_rate"), [(2, 0), (3, 0.45)])
+def test_the_edit_search_finds_an_edit_that_the_gradient_hides(candidate_count, expected_rate):
+    """The third candidate is random. It wins above 0.6, as 45% of `sample_values` are."""
+    region = L0(1).create_region(tf.zeros((2000, 3)))
     delta = ascent.search_edits(
-        lambda x: 0.1 * x[:, 0] + tf.nn.relu(x[:, 2] - 0.5), region, 6, create_rng()
+        lambda x: 0.1 * x[:, 0] + tf.nn.relu(x[:, 2] - 0.5),
+        region,
+        candidate_count,
+        StatelessRng(tf.constant([0, 0]), 2000),
     )
-    assert np.mean(delta[:, 2] > 0.5) > 0.15
+    is_found = delta.numpy()[:, 2] > 0.6
+    assert is_found.mean() == pytest.approx(expected_rate, abs=0.03)
+    assert (delta.numpy()[~is_found] == [1, 0, 0]).all()
 
 
 @pytest.mark.parametrize(

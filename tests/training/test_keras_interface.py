@@ -1,6 +1,7 @@
 """`RobustModel` under Keras's validation, saving and loading."""
 
-import h5py
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -156,14 +157,15 @@ def test_loading_bare_weights_resets_the_ema(model, batches, build_test_network,
     np.testing.assert_equal(restored.get_weights(), model.get_weights())
 
 
-def test_a_weights_file_in_the_layout_of_version_0_1_0_loads(model, build_test_network, tmp_path):
-    keras.Model.save_weights(model, tmp_path / "m.weights.h5")
-    with h5py.File(tmp_path / "m.weights.h5", "a") as file:
-        for index, variable in enumerate(model.state.variables):
-            file[f"vars/{index}"] = variable.numpy()
+def test_a_weights_file_of_release_0_1_0_loads(build_test_network):
+    """That release took 3 steps, assigned sines to the network, and called `save_weights`."""
     restored = compile_model(build_test_network())
-    restored.load_weights(tmp_path / "m.weights.h5")
-    np.testing.assert_equal(get_state(restored), get_state(model))
+    restored.load_weights(Path(__file__).parents[1] / "fixtures/release_0_1_0.weights.h5")
+    assert restored.state.step.numpy() == 3
+    for weight, average in restored.state.averages:
+        expected = np.sin(np.arange(np.prod(weight.shape))).reshape(weight.shape)
+        np.testing.assert_allclose(weight.numpy(), expected, atol=1e-6)
+        assert np.abs(average.numpy() - expected).max() > 0.5
 
 
 def test_keras_save_model_stores_the_network(model, digits, tmp_path):

@@ -1,12 +1,9 @@
-import time
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tfrobust import InputError, Linf, RobustModel, data, methods, networks
-from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.training import optimizers
 
 PASS = methods.Pass(Linf(0.1), attack_steps=2)
@@ -97,16 +94,14 @@ def test_a_teacher_may_output_probabilities(
 
 
 def test_no_thread_prefetches_batches(digits):
-    class CountingArray(IndexedArray):
-        def __getitem__(self, indices):
-            reads.append(indices)
-            return super().__getitem__(indices)
+    def list_threaded_ops(dataset):
+        graph = tf.compat.v1.GraphDef.FromString(dataset._as_serialized_graph().numpy())
+        return [node.op for node in graph.node if node.op.startswith(("Prefetch", "Parallel"))]
 
-    reads = []
-    batches = iter(data.mix((CountingArray([digits[0]]), digits[1])))
-    next(batches)
-    time.sleep(0.1)
-    assert len(reads) == 1
+    batches = data.mix(digits, digits[0])
+    assert batches.options().autotune.enabled is False  # Autotuning would inject a prefetch.
+    assert list_threaded_ops(batches) == []
+    assert list_threaded_ops(batches.prefetch(1)) == ["PrefetchDataset"]
 
 
 def test_data_sets_uint8_and_one_hot_labels_train_as_arrays_do(

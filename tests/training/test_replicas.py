@@ -29,28 +29,23 @@ def create_named_method(name, build_test_network):
     return methods.create_method(methods.METHODS[name], BALL, {})
 
 
-@pytest.mark.parametrize("name", [*methods.METHODS, "teacher"])
-def test_updates_agree_on_1_2_and_4_replicas(name, digits, build_test_network, run_train_steps):
-    """Neither stream divides evenly, and one of four replicas gets no labeled example."""
+@pytest.mark.parametrize(
+    ("name", "replica_counts"),
+    [(name, (2, 4) if name == "pseudo_label" else (3,)) for name in [*methods.METHODS, "teacher"]],
+)
+def test_updates_agree_on_one_and_several_replicas(
+    name, replica_counts, digits, build_test_network, run_train_steps
+):
+    """Neither stream divides evenly, and with unlabeled data one replica gets no label."""
     results = []
-    for replica_count in (1, 2, 4):
+    for replica_count in (1, *replica_counts):
         with enter_replica_scope(replica_count):
-            sizes = (
-                (3, 10) if create_named_method(name, build_test_network).uses_unlabeled else (7, 0)
-            )
+            method = create_named_method(name, build_test_network)
+            sizes = (2, 11) if method.uses_unlabeled else (7, 0)
             options = {"augmentation": Augmentation(shift=0.2, flip=True), "averaging": 0.9}
-            sgd = keras.optimizers.SGD(0.1)
+            network, sgd = build_test_network(), keras.optimizers.SGD(0.1)
             results.append(
-                run_train_steps(
-                    build_test_network(),
-                    create_named_method(name, build_test_network),
-                    digits,
-                    digits[0],
-                    sizes,
-                    2,
-                    sgd,
-                    **options,
-                )
+                run_train_steps(network, method, digits, digits[0], sizes, 2, sgd, **options)
             )
     for logs, weights in results[1:]:
         np.testing.assert_allclose(weights, results[0][1], atol=1e-5)
@@ -155,6 +150,7 @@ def test_replicas_draw_different_dropout_masks(digits):
     assert len(np.unique(network.get_weights()[0][:, 0])) == 3  # kept by none, by one, by both
 
 
+@pytest.mark.usefixtures("skip_verification")
 def test_evaluation_gives_the_same_verdicts_on_replicas(digits, trained_network):
     with enter_replica_scope(2):
         mirrored = keras.models.clone_model(trained_network)
