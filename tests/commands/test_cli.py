@@ -163,4 +163,5 @@ sys.exit(cli.run_command(line))
         [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True
     )
     assert "L∞".encode() in result.stdout, result.stderr
-    assert (result.returncode, b"The same command resumes" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert b"The same command resumes" in result.stderr

@@ -45,11 +45,13 @@ def test_flag_class_and_instance_train_alike_and_the_source_identifies_the_run(
     assert "at least 0" in run_cli("train --method=my_methods:Mart --kl_weight=-1")[2]
     Path("my_methods.py").write_text(SOURCE.replace("1 - losses", "2.0 - losses"), "utf-8")
     status, _, stderr = run_cli("train --flagfile=flag/flags.cfg --run_dir=flag")
-    assert (status, "the method changed" in stderr) == (2, True)
+    assert status == 2
+    assert "the method changed" in stderr
 
 
 def test_its_fields_are_searched(run_cli):
     line = "tune --method=my_methods:Mart --trials=2 --run_dir=search"
     status, stdout, _ = run_cli(line, *FLAGS, "--attacks=fgsm")
-    assert (status, "kl_weight" in stdout) == (0, True)
+    assert status == 0
+    assert "kl_weight" in stdout
     assert "--kl_weight=" in Path("search/best.cfg").read_text("utf-8")

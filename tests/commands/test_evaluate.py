@@ -96,7 +96,8 @@ def test_a_training_split_alone_is_not_trusted(run_cli, model_path, pixels):
     np.savez("data.npz", x_train=pixels[0], y_train=pixels[1])
     line = f"evaluate --model={model_path} --data=data.npz {FAST} --epsilon=0 --run_dir=r"
     status, _, stderr = run_cli(f"{line} --min_robust_accuracy=0")
-    assert (status, "not trusted" in stderr) == (1, True)
+    assert status == 1
+    assert "not trusted" in stderr
     assert "only a training split" in Report.load("r/report.json").warnings[0]
 
 
@@ -107,7 +108,8 @@ def test_the_same_weights_in_another_architecture_are_another_run(run_cli, build
     line = "evaluate --attacks=none --run_dir=r --model"
     assert run_cli(f"{line}=relu.keras")[0] == 0
     status, _, stderr = run_cli(f"{line}=sigmoid.keras")
-    assert (status, "holds another run: the model changed" in stderr) == (2, True)
+    assert status == 2
+    assert "holds another run: the model changed" in stderr
 
 
 @pytest.mark.usefixtures("skip_checks", "skip_verification")
@@ -118,7 +120,8 @@ def test_a_flat_array_needs_the_unit_of_its_radius(run_cli, trained_network, pix
     line = f"--model=flat.keras --data=flat.npz {FAST.removesuffix(' --radii=')}"
     for command in ("evaluate", "predict"):
         status, _, stderr = run_cli(f"{command} {line}")
-        assert (status, "--epsilon_unit=raw" in stderr) == (2, True)
+        assert status == 2
+        assert "--epsilon_unit=raw" in stderr
     assert (
         run_cli(f"evaluate {line} --radii= --epsilon_unit=raw --save_adversarial --run_dir=r")[0]
         == 0
@@ -139,7 +142,8 @@ def test_the_gate_uses_the_balanced_figure_where_a_class_is_rare(run_cli):
     line = f"evaluate --model=low_recall.keras --data=rare.npz {FAST} --epsilon_unit=std"
     status, stdout, stderr = run_cli(f"{line} --min_robust_accuracy=0.9 --run_dir=r")
     assert Report.load("r/report.json").robust_accuracy > 0.97
-    assert (status, "balanced" in stdout.lower()) == (1, True)
+    assert status == 1
+    assert "balanced" in stdout.lower()
     assert "balanced robust accuracy is 55.0%" in stderr
 
 
@@ -147,6 +151,8 @@ def test_predict_does_not_mark_examples_robust_after_an_untrusted_attack(run_cli
     line = f"predict --model={model_path} --data=digits --epsilon=0.08 --attacks=square-1"
     status, _, stderr = run_cli(f"{line} --out=out.csv")
     predictions = pd.read_csv("out.csv")
-    assert (status, "not trusted" in stderr, predictions.trusted.any()) == (0, True, False)
+    assert status == 0
+    assert "not trusted" in stderr
+    assert not predictions.trusted.any()
     assert set(predictions.robust.dropna()) == {False}
     assert Path("out.csv").read_text("utf-8").startswith("input,prediction,confidence,robust,")

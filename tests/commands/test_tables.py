@@ -55,7 +55,9 @@ def test_the_report_obeys_the_threat_and_escapes_the_users_text(run):
         ages = create_rows().age.to_numpy("float32")[saved["index"]]
         np.testing.assert_array_equal(saved["x_adv"][ages > 0, 0], ages[ages > 0])
     page = (run / "report.html").read_text("utf-8")
-    assert ("<script" in page, "&lt;script&gt;" in page, "<td>pay</td>" in page) == (0, 1, 1)
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    assert "<td>pay</td>" in page
     assert str(run.parent) not in page
 
 
@@ -100,9 +102,11 @@ def test_predict_finds_columns_by_name_and_attacks_only_when_asked(run, run_cli)
 
     for column in ("reviewed", "score_by_reviewer"):
         predictions.assign(**{column: 1}).to_csv("out.csv", index=False)
-        assert (run_cli(line)[0], column in pd.read_csv("out.csv")) == (2, True)
+        assert run_cli(line)[0] == 2
+        assert column in pd.read_csv("out.csv")
     predictions.iloc[:, :3].join(create_rows()).to_csv("out.csv", index=False)
-    assert (run_cli(f"{line} --data=out.csv")[0], "pay" in pd.read_csv("out.csv")) == (2, True)
+    assert run_cli(f"{line} --data=out.csv")[0] == 2
+    assert "pay" in pd.read_csv("out.csv")
     create_rows()[["pay", "age"]].to_csv("new.csv", index=False)
     assert "'town'" in run_cli(f"predict --model={run}/model.keras --data=new.csv")[2]
 

@@ -51,7 +51,8 @@ def test_all_splits_share_one_pixel_scale(convert, high, write_npz):
 def test_integer_pixels_above_255():
     options = DataOptions(data=(np.int32(X) * 16, Y))
     splits = load_splits(options)
-    assert (splits.modality.pixel_max, "12-bit" in splits.warnings[0]) == (4095, True)
+    assert splits.modality.pixel_max == 4095
+    assert "12-bit" in splits.warnings[0]
     np.testing.assert_allclose(splits.test.x[:], X[splits.test.index], atol=1)
     splits_in_bounds = load_splits(options, pixel_bounds=(0, 5000))
     np.testing.assert_array_equal(splits_in_bounds.test.x[:], X[splits.test.index] * 16.0)

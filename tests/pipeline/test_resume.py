@@ -86,7 +86,8 @@ def test_a_killed_run_resumes_from_its_checkpoint_to_the_same_weights(run_cli, l
 def test_divergence_ends_with_a_message_and_leaves_no_result(run_cli):
     line = f"{TRAIN} --method=supervised --optimizer=sgd --learning_rate=1e9 --run_dir=r"
     status, _, stderr = run_cli(line)
-    assert (status, "diverged" in stderr) == (1, True)
+    assert status == 1
+    assert "diverged" in stderr
     assert not {"model.keras", "report.json"} & {path.name for path in Path("r").iterdir()}
 
 
@@ -107,7 +108,8 @@ def test_exhausted_memory_and_disk_are_told_apart(error, message, run_cli, monke
 
     monkeypatch.setattr(checkpoints, "load_checkpoint", raise_error)
     status, _, stderr = run_cli(f"{TRAIN} --run_dir=r")
-    assert (status, message in stderr) == (1, True)
+    assert status == 1
+    assert message in stderr
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(tmp_path):
