@@ -44,6 +44,7 @@ py_library(
         args = [test],
         data = glob([
             "*.md",
+            "benchmarks/*.py",
             "docs/*",
             "flags/**",
             "scripts/*.py",

@@ -111,6 +111,26 @@ def test_predict_finds_columns_by_name_and_attacks_only_when_asked(run, run_cli)
     assert "'town'" in run_cli(f"predict --model={run}/model.keras --data=new.csv")[2]
 
 
+def test_predict_refuses_a_false_positive_rate_that_it_would_ignore(run):
+    options = {"attacked_class": "=1+1", "false_positive_rate": 0.05}
+    with pytest.raises(tfrobust.InputError, match="--false_positive_rate has no effect"):
+        tfrobust.predict(run / "model.keras", create_rows(), **options)
+
+
+@pytest.mark.usefixtures("skip_extra_attacks")
+def test_a_model_that_memorizes_its_subjects_is_reported_at_chance(tmp_path):
+    rng = np.random.default_rng(0)
+    subjects = pd.DataFrame(rng.normal(size=(80, 30))).add_prefix("x")
+    subjects = subjects.assign(patient_id=subjects.index, label=subjects.index % 2)
+    rows = subjects.loc[subjects.index.repeat(5)].reset_index(drop=True)
+    rows.iloc[:, :30] += rng.normal(0, 0.05, (400, 30))
+    options = {"method": "supervised", "steps": 200, "attacks": "none", "run_dir": tmp_path}
+    report = tfrobust.train(data=rows, epsilon=0.1, group_column="patient_id", **options)
+    assert report.clean_accuracy < 0.6 < 0.9 < report.training["train"]["clean_accuracy"]
+    assert not report.trusted
+    assert any("fits its training examples" in warning for warning in report.warnings)
+
+
 def test_the_saved_model_imputes_missing_numbers_as_predict_does(run):
     rows = pd.DataFrame({"age": [np.nan, 30], "pay": [6.5e4, np.nan], "town": "c"})
     vectors = np.float32([[np.nan, 0, 6.5e4, 0, 1], [30, 0, np.nan, 0, 1]])

@@ -128,7 +128,7 @@ def test_a_runs_teacher_is_reused_and_what_it_saw_is_not_scored(run_cli, digits,
 
 
 @pytest.mark.usefixtures("skip_extra_attacks")
-def test_a_subclassed_network_is_trained_in_place(tmp_path):
+def test_a_subclassed_network_is_trained_in_place(digits, tmp_path):
     @keras.saving.register_keras_serializable("tests")
     class SubclassedNetwork(keras.Model):
         def __init__(self, **options):
@@ -144,6 +144,8 @@ def test_a_subclassed_network_is_trained_in_place(tmp_path):
     assert network.dense.activation is keras.activations.softmax
     saved = keras.models.load_model(tmp_path / "model.keras")
     np.testing.assert_array_equal(saved.get_weights()[0], network.get_weights()[0])
+    report = tfrobust.evaluate(network, digits, tfrobust.Linf(0.1), "none")
+    assert (report.examples, report.excluded_examples) == (359, 1438)
 
 
 @pytest.mark.usefixtures("skip_extra_attacks")

@@ -42,11 +42,15 @@ from tfrobust.utils.fields import get_option_specs, get_option_values
 
 logger = logging.getLogger(__name__)
 
-_TRAINING_SAMPLE_COUNT = 500
+_TRAINING_SAMPLE_COUNT, _MIN_FIT_COUNT = 500, 20  # The latter can show more than chance.
 _MIN_SERIOUS_STEPS = 200  # A shorter run is a smoke test, and may well end constant.
 _LEAKED_TEST_SET = (
     "Every test example is a copy of a training example, or in the group of one, so the figures "
     "are those of the training data. Give --test examples that are not in --data or --unlabeled."
+)
+_OVERFITTED = (
+    "The model fits its training examples, and that does not hold for the test examples. Add "
+    "labels, of further subjects if the data has groups, or columns that predict the class."
 )
 
 
@@ -156,7 +160,9 @@ def _train_and_evaluate(
 
     report = evaluator.compute_report(get_inputs(test), splits.modality)
     training_sample = sample(splits.train_sample, min(len(test), _TRAINING_SAMPLE_COUNT))
-    side_metrics["train"] = measure_split(training_sample)
+    training_report = evaluator.measure_examples(get_inputs(training_sample))
+    side_metrics["train"] = summarize_report(training_report)
+    fits_training = not training_report.is_degenerate and len(training_sample) >= _MIN_FIT_COUNT
     if len(splits.pooled_test):
         side_metrics["transductive"] = measure_split(sample(splits.pooled_test), options.attacks)
     summary = TrainingSummary(
@@ -166,7 +172,7 @@ def _train_and_evaluate(
         unlabeled=len(splits.pool),
         repeated_test_examples=splits.exclusion.count,
         stages=result.stages,
-        learned_nothing=report.is_degenerate,
+        learned_nothing=report.is_degenerate and not fits_training,
         **side_metrics,  # type: ignore[typeddict-item]
     )
     notes = [*result.teacher_notes, *(note for stage in result.stages for note in stage["notes"])]
@@ -174,6 +180,8 @@ def _train_and_evaluate(
         notes.append(f"{copy_count:,} copies of training examples were excluded from validation.")
     diagnostics = [Diagnostic(note) for note in [*notes, *splits.warnings]]
     diagnostics += plan.threat.criterion.check_report(report)
+    if report.is_degenerate and fits_training:
+        diagnostics.append(Diagnostic(_OVERFITTED, is_failure=True))
     if splits.is_test_leaked:
         diagnostics.append(Diagnostic(_LEAKED_TEST_SET, is_failure=True))
     report = dataclasses.replace(

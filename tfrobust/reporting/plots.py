@@ -47,6 +47,8 @@ def plot_lines(
     if log_x:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
+    else:
+        axes.locator_params("x", nbins=5)  # More labels of small radii would overlap.
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     if any(series):
