@@ -1,13 +1,13 @@
 """Model files of any registered format."""
 
 import dataclasses
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tfrobust.networks import model_code, storage
 from tfrobust.registries import MODEL_FORMATS
+from tfrobust.utils import files
 from tfrobust.utils.errors import InputError
 
 
@@ -30,11 +30,8 @@ class ModelFormat:
 def compute_file_digest(path: Path) -> str:
     """Returns the SHA-256 of a file, or of a SavedModel's graph, variables and assets."""
     patterns = ("saved_model.pb*", "variables/*", "assets/*")
-    state = hashlib.sha256()
-    for member in [path] if path.is_file() else sorted(p for x in patterns for p in path.glob(x)):
-        with member.open("rb") as file:
-            state.update(hashlib.file_digest(file, "sha256").digest())
-    return state.hexdigest()
+    members = [path] if path.is_file() else sorted(p for x in patterns for p in path.glob(x))
+    return files.hash_files(*members)
 
 
 def load_any_model(path: Path, trust_model_code: bool = False) -> Any:

@@ -1,6 +1,7 @@
-"""Atomic writes, which leave a file complete or absent, and versioned JSON."""
+"""Atomic writes, which leave a file complete or absent, versioned JSON, and file digests."""
 
 import contextlib
+import hashlib
 import json
 import os
 import tempfile
@@ -40,6 +41,15 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def hash_files(*paths: Path) -> str:
+    """Returns one SHA-256 of the files at `paths`, in order. Other paths are skipped."""
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def parse_versioned_json(text: str | bytes, max_version: int, name: object) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Pretrained image encoders. Loading one reads weights, and never runs code from its files."""
 
 import dataclasses
-import hashlib
 import json
 import logging
 import math
@@ -15,6 +14,7 @@ import tensorflow as tf
 
 from tfrobust.modalities.images.vision_transformer import LAYER_NAMES, VisionTransformer
 from tfrobust.networks import storage
+from tfrobust.utils import files
 from tfrobust.utils.errors import InputError, format_names
 from tfrobust.utils.fields import PathLike
 
@@ -119,14 +119,6 @@ def load_encoder(source: PathLike) -> Encoder:
     return _load_transformer(name, path if is_local else _download_model(name))
 
 
-def _compute_file_digest(*paths: Path) -> str:
-    digest = hashlib.sha256()
-    for path in filter(Path.is_file, paths):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
 def _load_keras_encoder(name: str, path: Path) -> Encoder:
     model = storage.load(path)
     shapes = getattr(model, "input_shape", None), getattr(model, "output_shape", None)
@@ -145,7 +137,7 @@ def _load_keras_encoder(name: str, path: Path) -> Encoder:
         name=name,
         network=tf.function(compute_pooled_output, autograph=False),
         image_shape=(height or DEFAULT_IMAGE_SIZE, width or DEFAULT_IMAGE_SIZE, channel_count),
-        fingerprint=_compute_file_digest(path),
+        fingerprint=files.hash_files(path),
     )
 
 
@@ -231,7 +223,5 @@ def _load_transformer(name: str, directory: Path) -> Encoder:
         name=name,
         network=traced_network,
         image_shape=(size, size, 3),
-        fingerprint=_compute_file_digest(
-            weights_path, directory / "config.json", preprocessor_path
-        ),
+        fingerprint=files.hash_files(weights_path, directory / "config.json", preprocessor_path),
     )
