@@ -67,6 +67,14 @@ def test_rows_of_few_values_coincide(seed):
     assert exclusion.coincidence_count > 850
 
 
+def test_two_matches_coincide_although_no_training_row_recurs():
+    rows = pd.DataFrame(np.random.default_rng(0).choice([*"abc"], (400, 9))).add_prefix("x")
+    rows = rows.drop_duplicates()[:300].assign(label=np.arange(300) % 2)
+    exclusion = split_data(rows[:240], rows[238:]).exclusion
+    assert (exclusion.count, exclusion.coincidence_count) == (0, 2)
+    assert split_data(rows[:240], rows[220:]).exclusion.count == 20
+
+
 def test_a_column_that_the_model_does_not_read_identifies_a_row():
     rows = create_counts(2000, 0).assign(text=[f"message {index}" for index in range(2000)])
     splits = split_data(rows[:1500], rows[1450:])

@@ -149,7 +149,8 @@ class ExampleIndex:
         trial_count, own_count = np.sum(is_hit | (originals < 0)), singleton_count + 2 * pair_count
         if not is_hit.any():
             return is_hit
-        rate = 2 * pair_count / own_count
+        # One more pair, because a small training set may have none by chance.
+        rate = 2 * (pair_count + 1) / (own_count + 2)
         deviation = np.sqrt(rate * (1 - rate) * (1 / trial_count + 2 / own_count))
         if is_hit.sum() / trial_count <= rate + 4 * deviation:
             return np.zeros_like(is_hit)
