@@ -29,7 +29,7 @@ def test_the_scores_determine_whether_a_detector_is_degenerate(scores, labels, e
         predictions=np.where(np.isnan(scores), -1, scores > 0),
         clean_logits=np.outer(scores, [0, 1]),
     )
-    messages = Detector.create(runner, labels, ["ok", "fraud"], "fraud").check_degenerate_scores()
+    messages = Detector(runner, labels, ["ok", "fraud"], 1).check_degenerate_scores()
     if expected is None:
         assert messages == []
     else:

@@ -8,6 +8,7 @@ from scipy import stats
 from tfrobust import InputError, Linf, networks
 from tfrobust.data import DataOptions, load_splits
 from tfrobust.data.indexed_array import IndexedArray
+from tfrobust.modalities.base import Modality
 from tfrobust.training import negative_quantile, threshold
 
 THREAT = Linf(0.1, bounds=None)
@@ -102,8 +103,8 @@ def test_a_pool_of_negatives_is_used_only_if_it_resembles_the_labeled_ones(
 ):
     splits = load_splits(DataOptions(data=sample_rows(200, 0), validation=20))
     pool = np.float32(np.random.default_rng(1).normal(size=(2000, 2)) + pool_shift)
-    schema = splits.schema if is_table else dataclasses.replace(splits.schema, table=None)
-    splits = dataclasses.replace(splits, held_out=IndexedArray([pool]), schema=schema)
+    modality = splits.modality if is_table else Modality()
+    splits = dataclasses.replace(splits, held_out=IndexedArray([pool]), modality=modality)
     result = threshold.apply_threshold(build_linear_network(), splits, THREAT, 1, 0.01, 0)
     assert stats.norm.sf(result.value) < 0.015
     assert expected_note in result.note
