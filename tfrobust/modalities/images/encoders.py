@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 import tensorflow as tf
 
+from tfrobust.data.sketches import normalize_rows
 from tfrobust.modalities.images.vision_transformer import LAYER_NAMES, VisionTransformer
 from tfrobust.networks import storage
 from tfrobust.utils import files
@@ -58,7 +59,7 @@ class Encoder:
         features = np.concatenate(outputs, dtype=np.float32)
         if not np.isfinite(features).all():
             raise InputError(f"--encoder={self.name} returns NaN or infinite features.")
-        return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
+        return normalize_rows(features)
 
     def _convert_images(self, images: np.ndarray, pixel_bounds: tuple[float, float]) -> tf.Tensor:
         low, high = (0, 255) if images.dtype == np.uint8 else pixel_bounds
