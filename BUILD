@@ -5,6 +5,7 @@ py_library(
     srcs = glob(["tfrobust/**/*.py"]),
     data = [
         "tfrobust/__init__.pyi",
+        "tfrobust/cli/flags.json",
         "tfrobust/reporting/report.html",
     ],
     imports = ["."],

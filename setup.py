@@ -14,7 +14,9 @@ setup(
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["tfrobust", "tfrobust.*"]),
-    package_data={"tfrobust": ["py.typed", "__init__.pyi", "reporting/report.html"]},
+    package_data={
+        "tfrobust": ["py.typed", "__init__.pyi", "cli/flags.json", "reporting/report.html"]
+    },
     python_requires=">=3.11",
     install_requires=[
         "absl-py>=2.1",

@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 
 import tfrobust
 from tfrobust import cli
-from tfrobust.cli import train
 from tfrobust.cli.flags import expand_flagfiles, parse_flags
 
 OUT = flags.DEFINE_string("out", "runs/papers", "The directory for the runs and the results.")
@@ -49,11 +48,11 @@ def run_program(main: Callable[[Sequence[str]], None]) -> None:
 def _parse_row(row: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """`row` is a flagfile's name, followed by any flags that override all others."""
     flagfile, *row_flags = row.split()
-    options = parse_flags("train", train.GROUPS, [f"--flagfile={FLAGFILES / flagfile}.cfg"])
+    options = parse_flags("train", [f"--flagfile={FLAGFILES / flagfile}.cfg"])
     for name in options.keys() & {"labels", "labeled_batch", "unlabeled_batch"}:
         fraction = (LABEL_FRACTION if name == "labels" else BATCH_FRACTION).value
         options[name] = max(round(options[name] * fraction), 1)
-    return options | parse_flags("train", train.GROUPS, [*overrides, *row_flags])
+    return options | parse_flags("train", [*overrides, *row_flags])
 
 
 def run_rows(rows: Mapping[str, str], overrides: Sequence[str]) -> Reports:

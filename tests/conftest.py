@@ -32,6 +32,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 gc.freeze()  # `tune` collects garbage after each trial, which would traverse all imported modules.
 
+
+@pytest.fixture(scope="session", autouse=True)
+def isolate_feature_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 # Most of a test's time is graph tracing. Each `skip_` fixture removes the traces of one step, for
 # tests that assert nothing about that step.
 
@@ -72,7 +78,8 @@ def set_trial_scores(skip_training, monkeypatch):
 
     def set_scores(compute_score):
         def score_trial(plan, attacks, result):
-            return dataclasses.replace(result, status="ok", score=compute_score(plan))
+            status = "ok" if result.full else "stopped"
+            return dataclasses.replace(result, status=status, score=compute_score(plan))
 
         monkeypatch.setattr("tfrobust.experiments.tuning.trials._score_trial", score_trial)
 

@@ -1,6 +1,5 @@
 """The manual's examples run, and its reference agrees with the code."""
 
-import importlib
 import math
 import re
 import shlex
@@ -14,6 +13,7 @@ from PIL import Image
 
 import tfrobust
 from tfrobust import cli, evaluation
+from tfrobust.cli import flag_table
 from tfrobust.commands import sweep, train, tune
 from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.evaluation.engine import Engine
@@ -23,7 +23,7 @@ from tfrobust.experiments.plan import resolve_plan
 ROOT = Path(__file__).parents[1]
 PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {path.name: path.read_text("utf-8") for path in PATHS}
-GROUPS = {name: importlib.import_module(f"tfrobust.cli.{name}").GROUPS for name in cli.COMMANDS}
+GROUPS = {name: flag_table.load_groups(name) for name in cli.COMMANDS}
 PAGES_WITH_OWN_TESTS = ("auditing.md", "masks_and_signals.md", "serving.md")
 
 

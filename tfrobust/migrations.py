@@ -42,6 +42,11 @@ def upgrade_report(content: Content, add_balanced_metrics: Callable[[Content], C
     return add_balanced_metrics(content | {"diagnostics": diagnostics})
 
 
+def upgrade_trial(content: Content) -> Content:
+    """Drops the intermediate scores by which release 0.2.0 stopped trials."""
+    return {name: value for name, value in content.items() if name != "rung_scores"}
+
+
 def upgrade_schema(content: Mapping[str, Any]) -> Content:
     """Names the modality of a model that releases 0.1.0 and 0.2.0 stored."""
     return {"modality": "images" if content.get("table") is None else "tables", **content}

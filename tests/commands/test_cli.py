@@ -1,6 +1,5 @@
 """Flags, help, exit statuses and the process's environment."""
 
-import importlib
 import inspect
 import os
 import re
@@ -14,7 +13,7 @@ import pytest
 
 import tfrobust
 from tfrobust import cli, methods
-from tfrobust.cli import flags, train
+from tfrobust.cli import flag_table, flags
 from tfrobust.experiments.options import MethodOptions
 from tfrobust.utils.fields import get_option_specs
 
@@ -29,11 +28,32 @@ FUNCTIONS = {
 }
 
 
-def test_help_does_not_load_tensorflow():
-    script = "import sys; from tfrobust import cli; cli.run_command(['--help'])"
-    script += "; assert 'tensorflow' not in sys.modules"
-    result = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
-    assert b"evaluate" in result.stdout
+def test_help_and_bad_flags_are_answered_without_tensorflow():
+    script = """
+import contextlib, sys
+from tfrobust import cli
+for line in sys.argv[1:]:
+    with contextlib.suppress(SystemExit):
+        cli.run_command(line.split())
+assert not {"tensorflow", "keras", "pandas"} & sys.modules.keys()
+"""
+    lines = ["--help", "tune --help", "train --epsilom=1", "train --steps=0", "train --data=a.csv"]
+    result = subprocess.run(
+        [sys.executable, "-c", script, *lines, "predict --model=a.keras"],
+        check=True,
+        capture_output=True,
+        encoding="utf-8",
+        env=os.environ | {"PYTHONUTF8": "1"},
+    )
+    assert "evaluate" in result.stdout
+    assert "--workers=1" in result.stdout
+    for message in ("'epsilon'", "at least 1", "directory a.csv", "model file a.keras"):
+        assert message in result.stderr
+
+
+def test_the_flag_table_is_current():
+    expected = flag_table.render_table(cli.COMMANDS)
+    assert flag_table.PATH.read_text("utf-8") == expected, "Run scripts/write_flag_table.py."
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)
@@ -50,7 +70,7 @@ def test_each_keyword_is_typed_and_documented(command):
     parameters = dict(inspect.signature(function).parameters)
     parameters.pop("custom_options", None)
     assert {"data", "epsilon", "attacks"} <= parameters.keys()
-    groups = importlib.import_module(f"tfrobust.cli.{command}").GROUPS
+    groups = flag_table.load_groups(command)
     flag_names = {name for group in groups.values() for name in group}
     assert set(parameters) == flag_names - {"out", "min_robust_accuracy"}
     for name, parameter in parameters.items():
@@ -77,11 +97,11 @@ def test_flagfiles_are_utf8_nest_by_relative_path_and_lose_to_typed_flags(tmp_pa
     (tmp_path / "base.cfg").write_text("--steps=5\n--seed=1\n--label_column=größe", "utf-8-sig")
     (tmp_path / "run.cfg").write_text("# λ\n--flagfile=base.cfg\r\n--seed=2\n", "utf-8")
     arguments = ["--steps=7", "--flagfile", str(tmp_path / "run.cfg")]
-    parsed = flags.parse_flags("train", train.GROUPS, arguments)
+    parsed = flags.parse_flags("train", arguments)
     assert parsed == {"steps": 7, "seed": 2, "label_column": "größe"}
     (tmp_path / "base.cfg").write_text("--flagfile=run.cfg")
     with pytest.raises(tfrobust.InputError, match="includes itself"):
-        flags.parse_flags("train", train.GROUPS, arguments)
+        flags.parse_flags("train", arguments)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 import gc
 import types
@@ -15,9 +14,10 @@ import tfrobust
 from tfrobust.commands import tune
 from tfrobust.evaluation.criteria import Criterion
 from tfrobust.evaluation.report import Verdicts
+from tfrobust.experiments.callbacks import DivergedError
 from tfrobust.experiments.method import resolve_method
 from tfrobust.experiments.plan import resolve_plan
-from tfrobust.experiments.tuning import oracle, pruning, space, trials
+from tfrobust.experiments.tuning import oracle, space, trials
 from tfrobust.modalities.images.modality import ImageModality
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.training import teachers
@@ -43,7 +43,7 @@ def test_each_method_brings_its_own_ranges():
     assert [gamma.get_value(position) for position in (0, 0.5, 1)] == [0.1, 1, 10]
     assert signed.get_value(0) == -30 < signed.get_value(0.6) < 0 < signed.get_value(1) == 3
     assert signed.get_value(signed.find_position(-1)) == -1
-    assert (gamma.find_position(1), gamma.find_position(11)) == (pytest.approx(0.5), None)
+    assert (gamma.find_position(1), gamma.find_position(11)) == (pytest.approx(0.5), 1)
     with pytest.raises(tfrobust.InputError, match="at least"):
         list_dimensions("ssdrl", "gamma=-1:1")
 
@@ -110,20 +110,60 @@ def test_a_search_resumes_shows_diverged_trials_and_gives_a_flagfile(run_cli, mo
     assert run_cli("train --flagfile=s/best.cfg --attacks=none --run_dir=best")[0] == 0
 
 
+def test_only_the_winner_of_the_short_trials_is_finished(tmp_path, set_trial_scores):
+    settings = []
+
+    def compute_score(plan):
+        settings.append((plan.config.steps, plan.config.learning_rate))
+        return plan.config.learning_rate + 0.5 * (plan.config.steps < 1200)
+
+    set_trial_scores(compute_score)
+    options = {"method": "supervised", "search": "learning_rate", "trials": 12}
+    result = tfrobust.tune(run_dir=tmp_path, **options, **SMALL | {"steps": 1200})
+    *short, full = settings
+    assert (short[0], len(set(short)), len(short)) == ((100, 0.002), 12, 12)
+    assert full == (1200, max(short)[1]) == (1200, result.best["learning_rate"])
+    assert list(result.trials.status) == ["ok", *["stopped"] * 11]
+
+
+def test_the_next_setting_is_finished_if_the_winner_diverges(tmp_path, set_trial_scores):
+    def compute_score(plan):
+        if plan.config.steps == 1200 and plan.config.learning_rate == 0.002:
+            raise DivergedError(1)
+        return 0.9 if plan.config.learning_rate == 0.002 else 0.5
+
+    set_trial_scores(compute_score)
+    options = {"method": "supervised", "search": "learning_rate", "trials": 3}
+    result = tfrobust.tune(run_dir=tmp_path, **options, **SMALL | {"steps": 1200})
+    assert list(result.trials.status) == ["ok", "stopped", "diverged"]
+
+
 def test_hyperband_promotes_trials_and_only_a_full_one_wins(tmp_path, set_trial_scores):
-    # A shortened trial has a higher score than every full one.
-    set_trial_scores(lambda plan: plan.config.learning_rate + 0.5 * (plan.config.steps < 15))
+    rates = {100: [], 300: []}
+
+    def compute_score(plan):  # A shortened trial has a higher score than every full one.
+        rates[plan.config.steps].append(plan.config.learning_rate)
+        return plan.config.learning_rate + 0.5 * (plan.config.steps < 300)
+
+    set_trial_scores(compute_score)
     options = {"method": "supervised", "search": "learning_rate", "tuner": "hyperband", "trials": 4}
-    result = tfrobust.tune(run_dir=tmp_path, **options, **SMALL)
-    assert set(result.trials.steps) == {5, 15}
-    short, full = (result.trials.query(f"steps == {steps}").learning_rate for steps in (5, 15))
-    assert short.max() in set(full)
-    assert result.trials.steps[0] == 15
-    assert result.best == {"learning_rate": full.max()}
+    result = tfrobust.tune(run_dir=tmp_path, **options, **SMALL | {"steps": 300})
+    assert max(rates[100]) in rates[300]
+    assert result.trials.steps[0] == 300
+    assert result.best == {"learning_rate": max(rates[300])}
+
+
+@pytest.mark.parametrize("tuner", ["bayesian", "random"])
+def test_a_search_of_few_choices_trains_each_once(tuner, tmp_path, set_trial_scores):
+    optimizers = []
+    set_trial_scores(lambda plan: optimizers.append(plan.config.optimizer) or 0.5)
+    options = {"method": "supervised", "search": "optimizer", "trials": 5}
+    tfrobust.tune(run_dir=tmp_path, tuner=tuner, **options, **SMALL)
+    assert sorted(optimizers) == ["adam", "muon", "sgd"]
 
 
 def test_no_trials_graph_outlives_it(tmp_path, monkeypatch):
-    operation_counts, run_trial = [], trials.TrialRunner.run_trial
+    operation_counts, run_trial = [], trials.TrialRunner._run_trial
 
     def run_and_count_operations(*arguments):
         result = run_trial(*arguments)
@@ -131,7 +171,7 @@ def test_no_trials_graph_outlives_it(tmp_path, monkeypatch):
         operation_counts.append(sum(len(graph.get_operations()) for graph in graphs))
         return result
 
-    monkeypatch.setattr(trials.TrialRunner, "run_trial", run_and_count_operations)
+    monkeypatch.setattr(trials.TrialRunner, "_run_trial", run_and_count_operations)
     options = {"method": "pass", "search": "learning_rate", "tuner": "random", "trials": 3}
     tfrobust.tune(run_dir=tmp_path, **options, **SMALL)
     assert operation_counts[-1] < operation_counts[1] + 100  # A step has about 500.
@@ -154,53 +194,15 @@ def test_trials_share_one_trace_and_equal_separate_runs(method, tmp_path, monkey
     monkeypatch.setattr(trials, "_score_trial", record_weights)
     base = resolve_plan(tune.TuneOptions(method=method, optimizer="sgd", **SMALL), 0.2)
     dimensions, search = list_dimensions(method), RunDirectory(tmp_path)
-    runner = trials.TrialRunner(base, "fgsm", stops_early=False)
+    runner = trials.TrialRunner(base, "fgsm", search)
     for position in (0.3, 0.9):
         values = {dimension.name: dimension.get_value(position) for dimension in dimensions}
-        runner.run_trial(values, 1.0, search)
+        runner.run_trials([oracle.Request(values, 1.0)])
     assert len(traces) == len(set(traces)) == len(base.config.method.method_class.stages)
     trials.train_network(base.with_options(**values), search)
     for actual, expected in zip(weights[1], base.network.get_weights(), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
     assert not np.allclose(weights[0][-1], weights[1][-1], atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("other_scores", "step", "is_stopped"),
-    [
-        ([], 10, False),
-        ([[0.6]], 5, False),
-        ([[0.6]], 10, True),
-        ([[0.5]], 10, False),
-        ([[0.6]], 15, False),
-        ([[0.6], [0.4], [0.4]], 10, False),
-        ([[0.6], [0.6], [0.4]], 10, True),
-        ([[0.4, 0.6], [0.4]], 25, True),
-        ([[0.4], [0.4]], 25, False),
-    ],
-)
-def test_a_trial_stops_at_a_rung_unless_it_is_in_the_top_third(other_scores, step, is_stopped):
-    plan = types.SimpleNamespace(config=types.SimpleNamespace(steps=100))
-    history = [{"step": t, "validation/score": 0.5} for t in range(5, step + 1, 5)]
-    with pytest.raises(pruning.TrialPrunedError) if is_stopped else contextlib.nullcontext():
-        pruning.SuccessiveHalving(plan, other_scores).check_history(history)
-
-
-def test_a_stopped_trials_score_is_comparable_with_final_scores():
-    plan = types.SimpleNamespace(config=types.SimpleNamespace(steps=100))
-    estimate = pruning.SuccessiveHalving(plan, []).estimate_final_score
-    history = [{"step": 10, "validation/score": 0.5}]
-    assert estimate(history, [([0.6, 0.7], 0.9), ([0.6, 0.6], 0.7)]) == pytest.approx(0.7)
-    assert estimate(history, [([0.7], 0.3)]) == pytest.approx(0.1)
-    assert (estimate(history, [([0.1], 0.3)]), estimate(history, [])) == (0.3, 0.5)
-
-
-def test_a_weak_trial_stops_early_and_does_not_win(tmp_path):
-    options = {"method": "supervised", "search": "learning_rate=1e-9:1e-8", "trials": 2}
-    result = tfrobust.tune(run_dir=tmp_path, epsilon=0.01, **options, **SMALL | {"steps": 60})
-    assert list(result.trials.status) == ["ok", "stopped"]
-    assert list(result.trials.steps) == [60, 15]
-    assert result.best == {"learning_rate": 0.002}
 
 
 def test_a_teacher_of_fixed_logits_is_fitted_once(tmp_path, monkeypatch, set_trial_scores):
@@ -223,13 +225,13 @@ def test_the_bayesian_oracle_learns_the_defaults_score(monkeypatch):
         observations.append((x, y))
         return fit(regressor, x, y)
 
-    def compute_objective(trial_values, step_fraction):
-        values.append(trial_values["gamma"])
-        return 0.9 if trial_values["gamma"] == 1 else 0.1
+    def compute_objectives(requests):
+        values.extend(request.values["gamma"] for request in requests)
+        return [0.9 if request.values["gamma"] == 1 else 0.1 for request in requests]
 
     monkeypatch.setattr(GaussianProcessRegressor, "fit", record_observations)
     dimension = space.Dimension("gamma", 0.1, 10)
-    oracle.run_search(compute_objective, [dimension], {"gamma": 1}, "bayesian", 4, 0)
+    oracle.run_search(compute_objectives, [dimension], {"gamma": 1}, "bayesian", 3, 0)
     ((x, y),) = observations
-    assert (values[0], len(values)) == (1, 4)
+    assert (values[0], len(values)) == (1, 3)
     assert (x[0, 0], y[0]) == (pytest.approx(0.5), -0.9)

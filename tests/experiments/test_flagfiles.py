@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tfrobust import methods, networks
-from tfrobust.cli import flags, train
+from tfrobust.cli import flags
 from tfrobust.commands.train import TrainOptions
 from tfrobust.experiments.evaluation import validate_report_options
 from tfrobust.experiments.plan import resolve_plan
@@ -21,7 +21,7 @@ DATA = RNG.integers(256, size=(60, 12, 12, 1), dtype=np.uint8), np.arange(60) % 
 
 
 def parse_flagfile(name):
-    return flags.parse_flags("train", train.GROUPS, [f"--flagfile={FLAGS / name}"])
+    return flags.parse_flags("train", [f"--flagfile={FLAGS / name}"])
 
 
 @functools.cache

@@ -65,12 +65,17 @@ def count_scan_queries(problem: RowProblem, value_count: int) -> int:
 
 
 def scan_edits(
-    problem: RowProblem, base: np.ndarray, cell_mask: np.ndarray, value_count: int
+    problem: RowProblem,
+    base: np.ndarray,
+    cell_mask: np.ndarray,
+    value_count: int,
+    min_refined_margins: np.ndarray | float = -np.inf,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Tries `value_count` values in each cell of `cell_mask`, one edit of `base` at a time.
 
-    The best features of a row that no edit flips get a finer grid. Returns the highest margin of
-    each cell, which is -inf if the cell was not tried, and the value that gives it.
+    The best features of a row that no edit flips get a finer grid, if their margins reach
+    `min_refined_margins`. Returns the highest margin of each cell,
+    which is -inf if the cell was not tried, and the value that gives it.
     """
     best_margins, best_values = np.full(base.shape, -np.inf, np.float32), base.copy()
 
@@ -93,6 +98,7 @@ def scan_edits(
     scan_cells(cell_mask, create_value_grid(problem, value_count))
     if value_count < _REFINED_VALUE_COUNT:
         cell_mask &= (problem.low < problem.high) & (best_margins.max(1, keepdims=True) <= 0)
+        cell_mask &= best_margins >= min_refined_margins
         ranks = np.where(cell_mask, -best_margins, np.inf).argsort(1).argsort(1)
         refined_mask = cell_mask & (ranks < _REFINED_FEATURE_COUNT)
         scan_cells(refined_mask, create_value_grid(problem, _REFINED_VALUE_COUNT))

@@ -1,16 +1,13 @@
 """FGSM, PGD and the Wasserstein attack: configurations of the gradient ascent."""
 
 import dataclasses
-from collections.abc import Callable
 
 import tensorflow as tf
 
 from tfrobust import losses
-from tfrobust.attacks.base import Attack, Problem, maximize_loss
+from tfrobust.attacks.base import Attack, BestCandidate, Problem, maximize_loss
 from tfrobust.threats import ascent
 from tfrobust.utils import rowwise
-
-Candidate = tuple[tf.Tensor, tf.Tensor]  # δ and its objective
 
 _MAX_PATH_PENALTY = 16.0  # γ‖δ‖² at the end of a straight path of fixed steps
 
@@ -60,39 +57,34 @@ class WassersteinAscent(Attack):
     def find_perturbation(self, problem: Problem) -> tf.Tensor:
         region, labels = problem.region, problem.labels
 
-        def run_ascent(loss: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> Candidate:
-            start = region.sample_start(problem.rng)
-            delta = ascent.maximize_in_region(
-                lambda x: loss(problem.logits_fn(x), labels), region, start, problem.steps
-            )
-            cross_entropy = losses.compute_cross_entropy(problem.compute_logits(delta), labels)
-            return delta, cross_entropy - region.compute_penalty(delta)
-
-        def select_best(first: Candidate, second: Candidate) -> Candidate:
-            return rowwise.select_rows(second[1] > first[1], second, first)
-
-        def compute_log_odds_and_phi(delta: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            logits = problem.compute_logits(delta)
-            phi = losses.compute_cross_entropy(logits, labels) - region.compute_penalty(delta)
-            return losses.compute_log_odds(logits, labels), phi
-
-        def take_fixed_step(
-            _: tf.Tensor, current: ascent.ValueAndGradient, best: Candidate
-        ) -> tuple[tf.Tensor, Candidate]:
-            has_headroom = region.compute_headroom(current.delta, current.gradient) > 0
-            gradient = tf.where(has_headroom, current.gradient, 0.0)
-            # The fourth root gives a part of the step to features behind saturated units.
-            direction = rowwise.normalize_l2(tf.sign(gradient) * tf.sqrt(tf.sqrt(tf.abs(gradient))))
-            delta = region.clip_to_bounds(current.delta + step_length * direction)
-            return delta, select_best(best, (current.delta, current.aux))
-
-        path_length = tf.sqrt(2 * region.radius * _MAX_PATH_PENALTY)
-        step_length = path_length / tf.cast(problem.steps, tf.float32)
-        best = select_best(
-            run_ascent(losses.compute_cross_entropy), run_ascent(losses.compute_log_odds)
-        )
         start = region.sample_start(problem.rng)
-        _, (delta, _) = ascent.run_ascent(
-            compute_log_odds_and_phi, start, problem.steps, take_fixed_step, best
+        step_length = tf.sqrt(2 * region.radius * _MAX_PATH_PENALTY) / tf.cast(
+            problem.steps, tf.float32
         )
-        return delta
+
+        def run_ascent(index: tf.Tensor, best: BestCandidate) -> BestCandidate:
+            def compute_loss_and_phi(delta: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                logits = problem.compute_logits(delta)
+                cross_entropy = losses.compute_cross_entropy(logits, labels)
+                loss = tf.where(index == 0, cross_entropy, losses.compute_log_odds(logits, labels))
+                return loss, cross_entropy - region.compute_penalty(delta)
+
+            def take_step(
+                t: tf.Tensor, current: ascent.ValueAndGradient, best: BestCandidate
+            ) -> tuple[tf.Tensor, BestCandidate]:
+                delta, _, gradient, phi = current
+                free = tf.where(region.compute_headroom(delta, gradient) > 0, gradient, 0.0)
+                # The fourth root gives a part of the step to features behind saturated units.
+                direction = rowwise.normalize_l2(tf.sign(free) * tf.sqrt(tf.sqrt(tf.abs(free))))
+                next_delta = tf.where(
+                    index == 2,
+                    region.clip_to_bounds(delta + step_length * direction),
+                    region.take_step(t, delta, gradient, 1.0),
+                )
+                return next_delta, best.update_best(phi, delta)
+
+            return ascent.run_ascent(
+                compute_loss_and_phi, start, problem.steps + 1, take_step, best
+            )[1]
+
+        return ascent.run_loop(run_ascent, BestCandidate.create_initial(start), 3).delta

@@ -18,6 +18,7 @@ _MIN_MARGIN = 1e-4  # Closer logits could tie after a softmax or a sigmoid.
 _MAX_BATCH_ELEMENTS = 2**23  # activations of one batch, summed over the nodes
 # In multiply-accumulates: CROWN's limit for one example, and the work on one group of examples.
 _MAX_EXAMPLE_COST, _GROUP_COST = 2e9, 8e9
+_FIRST_GROUP_SIZE, _MIN_VERIFIED_FRACTION = 4, 0.25
 
 
 def _get_worst_margins(margins: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -51,7 +52,8 @@ class Verifier:
 
         Intervals come first. What they leave goes to CROWN, first on the interval bounds of the
         hidden layers and then on its own. Each of those stages takes the most promising examples
-        first, and ends with the first group in which it verifies none.
+        first, in groups that double in size, and ends with a group of which it verifies under a
+        quarter.
 
         Args:
             x: Inputs, as `threat.convert_inputs` takes them.
@@ -122,13 +124,16 @@ class _Verification:
         if not len(indices):
             return
         shortfalls = -self.margins[indices] / (self._clean_margins[indices] + _MIN_MARGIN)
-        group_size = int(_GROUP_COST / costs[indices].mean())
-        for group in _split_indices(indices[np.argsort(shortfalls)], group_size):
+        indices, max_size = indices[np.argsort(shortfalls)], _GROUP_COST / costs[indices].mean()
+        start = 0
+        while start < len(indices):
+            group = indices[start : start + int(min(max(start, _FIRST_GROUP_SIZE), max_size))]
+            start += len(group)
             for batch in _split_indices(group, max(self._batch_size // 8, 2)):
                 region = self._threat.create_region(self._threat.convert_inputs(self._x[batch]))
                 labels = self._labels[batch]
                 margins = crown.compute_crown_margins(self._graph, region, labels, refine)
                 worst_margins = _get_worst_margins(margins, labels)
                 self.margins[batch] = np.maximum(self.margins[batch], worst_margins)
-            if not np.any(self.margins[group] > _MIN_MARGIN):
+            if np.mean(self.margins[group] > _MIN_MARGIN) < _MIN_VERIFIED_FRACTION:
                 return

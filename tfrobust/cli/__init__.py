@@ -1,6 +1,8 @@
-"""The `tfrobust` command. TensorFlow is imported only once a command has been chosen."""
+"""The `tfrobust` command. TensorFlow is imported only once the flags are known to be valid."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import io
 import logging
@@ -11,17 +13,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from tfrobust import __version__
+from tfrobust.cli import flags
+from tfrobust.cli.flags import COMMANDS
 from tfrobust.utils.errors import InputError, RunError, suggest_name
 
-COMMANDS = {
-    "train": "Train a robust classifier from few labels, and evaluate it.",
-    "evaluate": "Measure the robustness of any classifier.",
-    "predict": "Classify new images or rows.",
-    "suggest": "Choose the examples that are most worth labeling.",
-    "tune": "Search a method's options, such as λ and γ, with KerasTuner.",
-    "sweep": "Train a grid of settings over several seeds, and tabulate the results.",
-    "export": "Write a model as ONNX or a SavedModel, with its preprocessing inside.",
-}
+# At Python's default of 700 new objects, the collector takes a third of the time of TensorFlow's
+# import and of its tracing.
+_GC_THRESHOLD = 200_000
 _USAGE = "\n".join(
     [
         "Usage: tfrobust COMMAND [--flag=value ...] [--flagfile=FILE]\n",
@@ -50,15 +48,18 @@ def _silence_native_logs() -> Iterator[None]:
 
 
 def _dispatch_command(arguments: Sequence[str]) -> int:
-    name, *flags = arguments or ["--help"]
+    name, *arguments = arguments or ["--help"]
     if name in ("--help", "-h", "help", "--version"):
         print(f"tfrobust {__version__}" if name == "--version" else _USAGE)
         return 0
     if name not in COMMANDS:
         raise InputError(f"There is no command {name!r}. {suggest_name(name, COMMANDS)}")
+    values = flags.parse_flags(name, arguments)
+    flags.validate_paths(values)
     with _silence_native_logs():
-        command = importlib.import_module(f"tfrobust.cli.{name}")
-    return command.main(flags)
+        handlers = importlib.import_module("tfrobust.cli.handlers")
+    getattr(handlers, f"run_{name}")(**values)
+    return 0
 
 
 def run_command(arguments: Sequence[str]) -> int:
@@ -89,6 +90,8 @@ def configure_process() -> None:
     """Applies the process-wide settings of the command, which a library call must not change."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)  # The interpreter's exit then collects nothing.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

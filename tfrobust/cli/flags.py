@@ -1,7 +1,5 @@
-"""absl flags, generated from the fields of an options dataclass."""
+"""absl flags, which are parsed and validated before TensorFlow is imported."""
 
-import dataclasses
-import inspect
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,24 +8,21 @@ from typing import Any
 
 from absl import flags
 
-from tfrobust import methods
-from tfrobust.cli import COMMANDS
-from tfrobust.experiments.grid import parse_axes
+import tfrobust
+from tfrobust.cli.flag_table import Groups, load_groups
+from tfrobust.utils import paths
 from tfrobust.utils.errors import InputError, suggest_name
-from tfrobust.utils.fields import OptionSpec, get_option_specs
+from tfrobust.utils.fields import OptionSpec, parse_axes
 
-Groups = dict[str, dict[str, OptionSpec]]  # by heading
-
-
-def group_flags(*option_types: type) -> Groups:
-    """Groups the options under the docstring of the base class that first declares each."""
-    groups: Groups = {}
-    for option_type in option_types:
-        specs = get_option_specs(option_type)
-        for base in filter(dataclasses.is_dataclass, reversed(option_type.__mro__)):
-            if names := [name for name in inspect.get_annotations(base) if name in specs]:
-                groups.setdefault(str(base.__doc__), {}).update({n: specs.pop(n) for n in names})
-    return groups
+COMMANDS = {
+    "train": "Train a robust classifier from few labels, and evaluate it.",
+    "evaluate": "Measure the robustness of any classifier.",
+    "predict": "Classify new images or rows.",
+    "suggest": "Choose the examples that are most worth labeling.",
+    "tune": "Search a method's options, such as λ and γ, with KerasTuner.",
+    "sweep": "Train a grid of settings over several seeds, and tabulate the results.",
+    "export": "Write a model as ONNX or a SavedModel, with its preprocessing inside.",
+}
 
 
 def _render_help(command: str, groups: Groups) -> str:
@@ -93,17 +88,31 @@ def _parse_arguments(
     return {name: specs[name].parse_text(name, str(values[name].value)) for name in present}
 
 
-def parse_flags(command: str, groups: Groups, arguments: Sequence[str]) -> dict[str, Any]:
-    """Returns the flags that were given. `--help` prints the groups and exits."""
+def parse_flags(command: str, arguments: Sequence[str]) -> dict[str, Any]:
+    """Returns the flags that were given. `--help` prints all the command's flags and exits."""
+    groups = load_groups(command)
     arguments = expand_flagfiles(arguments)
     specs = {name: spec for group in groups.values() for name, spec in group.items()}
     method_specs = {name: spec for name, spec in specs.items() if name in ("method", "grid")}
     values = _parse_arguments(command, method_specs, arguments, known_only=True)
     for name in [values.get("method", ""), *parse_axes(values.get("grid", "")).get("method", [])]:
         if ":" in name:  # The fields of a user's own method are flags too.
+            methods = tfrobust.methods
             custom = methods.get_method_options(methods.resolve_method_class(name))
             groups, specs = groups | {f"Options of {name}": custom}, custom | specs
     if {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
         print(_render_help(command, groups))
         sys.exit(0)
-    return _parse_arguments(command, specs, arguments, known_only=False)
+    values = _parse_arguments(command, specs, arguments, known_only=False)
+    for name, value in values.items():
+        specs[name].validate_value(name, value)
+    return values
+
+
+def validate_paths(values: Mapping[str, Any]) -> None:
+    """Raises `InputError` if a flag names data or a model file that does not exist."""
+    for name, value in values.items():
+        if name in paths.SOURCE_FLAGS and paths.is_source_path(value):
+            paths.find_source(value)
+        elif name in paths.MODEL_FLAGS and paths.is_model_path(value):
+            paths.find_model(value)

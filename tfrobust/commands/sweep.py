@@ -1,9 +1,11 @@
 """`tfrobust sweep`."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
-from contextlib import nullcontext
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +14,20 @@ import pandas as pd
 
 from tfrobust.commands.train import DegenerateModelError, TrainOptions, train
 from tfrobust.evaluation import Report
-from tfrobust.experiments import devices
+from tfrobust.experiments import devices, workers
 from tfrobust.experiments.callbacks import DivergedError
 from tfrobust.experiments.flags import format_flags
 from tfrobust.experiments.grid import Grid, list_settings
 from tfrobust.experiments.keywords import accept_keywords, create_options
 from tfrobust.experiments.method import resolve_method
-from tfrobust.experiments.options import RunOptions
+from tfrobust.experiments.options import RunOptions, WorkerOptions
 from tfrobust.networks import preserve_weights
 from tfrobust.reporting import sweep
 from tfrobust.reporting.spreadsheet import write_csv
 from tfrobust.runs.directory import RunDirectory, lock_run_directory, validate_run_directory
 from tfrobust.runs.record import RunRecord
 from tfrobust.utils import files, hardware
+from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import ValidatedOptions, define_option, get_option_specs
 
 logger = logging.getLogger(__name__)
@@ -41,7 +44,7 @@ class GridOptions(ValidatedOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SweepOptions(TrainOptions, GridOptions):
+class SweepOptions(WorkerOptions, TrainOptions, GridOptions):
     """The options of `tfrobust sweep`."""
 
 
@@ -55,7 +58,11 @@ class SweepResult:
 def _train_setting(options: dict[str, Any]) -> Report | None:
     network = options.get("network")
     try:
-        with preserve_weights(network) if isinstance(network, keras.Model) else nullcontext():
+        with (
+            preserve_weights(network)
+            if isinstance(network, keras.Model)
+            else contextlib.nullcontext()
+        ):
             return train(**options)
     except DegenerateModelError as error:
         logger.warning(error)
@@ -63,6 +70,27 @@ def _train_setting(options: dict[str, Any]) -> Report | None:
     except DivergedError as error:
         logger.warning(error)
         return None
+
+
+def _train_unclaimed(runs: list[dict[str, Any]], claims: Path) -> None:
+    for index, options in enumerate(runs):
+        with contextlib.suppress(FileExistsError):
+            (claims / str(index)).mkdir()
+            _train_setting(options)
+
+
+def _train_runs(runs: list[dict[str, Any]], worker_count: int) -> list[Report | None]:
+    """This process loads the runs that workers finished, and resumes those that they did not."""
+    with tempfile.TemporaryDirectory() as directory:
+        claims = Path(directory)
+        if worker_count > 1:
+            workers.run_workers(functools.partial(_train_unclaimed, runs, claims), worker_count)
+        return [
+            _train_setting(
+                options | {"overwrite": False} if (claims / str(i)).exists() else options
+            )
+            for i, options in enumerate(runs)
+        ]
 
 
 @accept_keywords(SweepOptions)
@@ -81,24 +109,32 @@ def run_sweep(options: SweepOptions) -> SweepResult:
     settings = list_settings(options.grid, shared, specs)
     for setting in settings:  # A bad value is refused before the first run.
         resolve_method(create_options(TrainOptions, **setting.options))
+        if options.workers > 1:
+            workers.validate_transferable(setting.options)
 
     # The grid and the seeds are not part of the record, so that a sweep can be extended.
     recorded = {k: v for k, v in shared.items() if k not in get_option_specs(RunOptions)}
     record = RunRecord("sweep", format_flags(recorded), {})
-    is_chief = hardware.is_chief(devices.get_strategy(options))
-    seeds = range(options.seed, options.seed + options.seed_count)
+    strategy, seeds = (
+        devices.get_strategy(options),
+        range(options.seed, options.seed + options.seed_count),
+    )
+    is_chief = hardware.is_chief(strategy)
+    if options.workers > 1 and strategy.cluster_resolver is not None:
+        raise InputError("--workers starts processes on this machine. Remove it, or TF_CONFIG.")
+    runs = {
+        f"{setting.directory_name}/seed-{seed}": setting.options | {"seed": seed}
+        for seed, setting in itertools.product(seeds, settings)
+    }
     if is_chief and options.overwrite and options.run_dir is not None:
         # A changed file in any run is refused before the first run is deleted.
-        for seed, setting in itertools.product(seeds, settings):
-            path = Path(options.run_dir).expanduser() / setting.directory_name / f"seed-{seed}"
-            run_record = RunRecord("train", format_flags(setting.options), {})
-            validate_run_directory(RunDirectory(path), run_record, overwrite=True)
+        for name, run_options in runs.items():
+            run = RunDirectory(Path(options.run_dir).expanduser() / name)
+            validate_run_directory(run, RunRecord("train", format_flags(run_options), {}), True)
     with lock_run_directory(options.run_dir, record, options.overwrite, is_chief) as run:
-        reports: list[list[Report | None]] = [[] for _ in settings]
-        for seed in seeds:
-            for setting, runs in zip(settings, reports, strict=True):
-                run_dir = run / setting.directory_name / f"seed-{seed}"
-                runs.append(_train_setting(setting.options | {"seed": seed, "run_dir": run_dir}))
+        runs = {name: values | {"run_dir": run / name} for name, values in runs.items()}
+        flat_reports = _train_runs(list(runs.values()), options.workers)
+        reports = [flat_reports[index :: len(settings)] for index in range(len(settings))]
         results = sweep.summarize_runs([setting.labels for setting in settings], reports)
         if is_chief:
             files.write_text(run / "results.md", sweep.render_markdown(results))

@@ -12,6 +12,7 @@ from tfrobust.data import Examples, Splits, named, sample_examples
 from tfrobust.data.labels import LabelEncoder
 from tfrobust.evaluation import Diagnostic, Report
 from tfrobust.evaluation.report import SplitMetrics, TrainingSummary, summarize_report
+from tfrobust.experiments import estimate
 from tfrobust.experiments.evaluation import (
     Evaluator,
     LabeledInputs,
@@ -93,7 +94,7 @@ def train(options: TrainOptions) -> Report:
                 plan.network.set_weights(load_model(run / "model.keras").network.get_weights())
                 report = Report.load(run / "report.json")
             else:
-                _log_configuration(plan, run)
+                _log_configuration(plan, options, run)
                 report = _train_and_evaluate(plan, options, record, run)
             if isinstance(options.network, keras.Model) and run.is_chief:
                 attach_provenance(options.network, read_provenance(run / "model.keras"))
@@ -103,7 +104,7 @@ def train(options: TrainOptions) -> Report:
     return report
 
 
-def _log_configuration(plan: Plan, run: RunDirectory) -> None:
+def _log_configuration(plan: Plan, options: TrainOptions, run: RunDirectory) -> None:
     config, splits = plan.config, plan.splits
     precision = config.method.method_class.resolve_precision(config.precision)
     defaults = [
@@ -111,12 +112,16 @@ def _log_configuration(plan: Plan, run: RunDirectory) -> None:
         for name, value in config.flags.items()
         if getattr(plan.options, name, True) is None
     ]
+    request = options.examples or splits.modality.test_example_count
+    test_count = len(sample_examples(splits.test.y, request, options.seed))
+    seconds = estimate.estimate_seconds(plan, options.attacks, test_count)
     logger.info(
         f"Training {config.method.name} against {plan.threat.description}, in {run.path}: "
         f"{len(splits.labeled):,} labels, {len(splits.validation):,} more for validation, "
         f"{len(splits.pool):,} unlabeled examples, {len(splits.classes)} classes.\n"
         f"Device: {hardware.describe_device(plan.strategy)}, in {precision}.\n"
-        f"Defaults: {' '.join(defaults)}"
+        f"Defaults: {' '.join(defaults)}\n"
+        f"Estimated time for the whole run: about {estimate.format_duration(seconds)}."
     )
 
 

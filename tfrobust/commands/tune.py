@@ -1,9 +1,9 @@
 """`tfrobust tune`."""
 
 import dataclasses
+import functools
+import inspect
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ import pandas as pd
 
 from tfrobust import networks
 from tfrobust.evaluation import suites
+from tfrobust.experiments import workers
 from tfrobust.experiments.flags import format_groups, render_flagfile
 from tfrobust.experiments.keywords import accept_keywords
 from tfrobust.experiments.method import resolve_method
-from tfrobust.experiments.options import AttackList, ExperimentOptions
+from tfrobust.experiments.options import AttackList, ExperimentOptions, WorkerOptions
 from tfrobust.experiments.plan import Plan, resolve_plan
 from tfrobust.experiments.run import open_run
-from tfrobust.experiments.tuning.oracle import TUNERS, is_worker, run_search
+from tfrobust.experiments.tuning.oracle import TUNERS, run_search
 from tfrobust.experiments.tuning.space import Dimension, SearchRanges, list_dimensions
 from tfrobust.experiments.tuning.trials import METRIC_NAMES, TrialRunner, load_results
 from tfrobust.reporting.search import plot_search
@@ -44,11 +45,13 @@ class SearchOptions(ValidatedOptions):
     search: SearchRanges | None = define_option(
         None, "Ranges that add to or replace the method's own: gamma=0.1:10,learning_rate."
     )
-    attacks: AttackList = define_option("quick", "The attacks that score a trial, as in evaluate.")
+    attacks: AttackList = define_option(
+        "quick", "The attacks that score a trial of full length, as in evaluate."
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TuneOptions(SearchOptions, ExperimentOptions):
+class TuneOptions(SearchOptions, WorkerOptions, ExperimentOptions):
     """The options of `tfrobust tune`."""
 
 
@@ -70,24 +73,23 @@ def tune(options: TuneOptions) -> SearchResult | None:
         raise InputError(
             "A search needs an attack, and takes neither --transductive nor --compare."
         )
+    if options.workers > 1:
+        workers.validate_transferable(vars(options))
     dimensions = list_dimensions(resolve_method(options), options.search)
     with networks.preserve_output_activations(options.network, options.teacher):
         base = resolve_plan(options, _VALIDATION_FRACTION)
         _validate_plan(base)
-        record = RunRecord(
-            "tune", base.flags | format_groups(options, SearchOptions), base.contents
-        )
-        with networks.preserve_weights(base.network):
-            if is_worker():
-                _search(
-                    base, options, dimensions, lambda: join_run_directory(options.run_dir, record)
-                )
-                return None
-            with open_run(options, record, base.strategy) as run:
-                if run.is_finished:
-                    return _load_result(run)
-                _search(base, options, dimensions, lambda: nullcontext(run))
-                return _write_result(base, dimensions, run)
+        flags = base.flags | format_groups(options, SearchOptions)
+        record = RunRecord("tune", flags, base.contents)
+        with (
+            networks.preserve_weights(base.network),
+            join_run_directory(options.run_dir, record, options.overwrite)
+            if workers.is_worker()
+            else open_run(options, record, base.strategy) as run,
+        ):
+            if not run.is_finished:
+                _search(TrialRunner(base, options.attacks, run), options, dimensions)
+            return None if workers.is_worker() else _load_result(run)
 
 
 def _validate_plan(base: Plan) -> None:
@@ -102,26 +104,26 @@ def _validate_plan(base: Plan) -> None:
         )
 
 
-def _search(
-    base: Plan,
-    options: TuneOptions,
-    dimensions: list[Dimension],
-    enter_run: Callable[[], AbstractContextManager[RunDirectory]],
-) -> None:
-    runner = TrialRunner(base, options.attacks, stops_early=options.tuner != "hyperband")
-
-    def score(values: dict[str, Scalar], step_fraction: float) -> float:
-        with enter_run() as run:
-            return runner.run_trial(values, step_fraction, run).objective
-
-    resolved: dict[str, Any] = vars(base.config) | dict(base.config.method.options)
+def _search(runner: TrialRunner, options: TuneOptions, dimensions: list[Dimension]) -> None:
+    """Runs the short trials that no other process has taken. The chief then finishes the search."""
+    config, run = runner.base.config, runner.search
+    if options.workers > 1 and not workers.is_worker():
+        joining = dataclasses.replace(options, run_dir=run.path, overwrite=False)
+        workers.run_workers(functools.partial(_tune_in_worker, joining), options.workers)
+    resolved: dict[str, Any] = vars(config) | dict(config.method.options)
     defaults = {dimension.name: resolved[dimension.name] for dimension in dimensions}
-    run_search(score, dimensions, defaults, options.tuner, options.trials, options.seed)
+    run_search(runner.run_trials, dimensions, defaults, options.tuner, options.trials, options.seed)
+    if not workers.is_worker():
+        runner.finish_winner()
+        _write_result(runner.base, dimensions, run)
+
+
+def _tune_in_worker(options: TuneOptions) -> None:
+    inspect.unwrap(tune)(options)
 
 
 def _load_result(run: RunDirectory) -> SearchResult:
     results = load_results(run)
-    results.sort(key=lambda r: (r.status == "ok", r.full, r.objective), reverse=True)
     if results[0].status != "ok":
         raise RunError(
             "Every trial diverged or gave a constant model. Lower --epsilon or the learning rate, "
@@ -132,7 +134,7 @@ def _load_result(run: RunDirectory) -> SearchResult:
     return SearchResult(results[0].values, pd.DataFrame(rows), run / "best.cfg")
 
 
-def _write_result(base: Plan, dimensions: list[Dimension], run: RunDirectory) -> SearchResult:
+def _write_result(base: Plan, dimensions: list[Dimension], run: RunDirectory) -> None:
     result = _load_result(run)
     write_csv(run / "trials.csv", result.trials)
     with files.write_atomically(run / "search.png") as path:
@@ -140,4 +142,3 @@ def _write_result(base: Plan, dimensions: list[Dimension], run: RunDirectory) ->
     best_flags = base.with_options(**result.best).flags
     files.write_text(result.flagfile, render_flagfile("train", best_flags))
     logger.info(f"Wrote {run.path}. Train the best: tfrobust train --flagfile={result.flagfile}")
-    return result

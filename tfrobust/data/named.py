@@ -7,10 +7,9 @@ import numpy as np
 from tfrobust.data import arrays, labels, split_names
 from tfrobust.data.raw_split import RawSplit, ReadContext, Source, SplitReader
 from tfrobust.utils.errors import InputError
+from tfrobust.utils.paths import DIGITS, TFDS_PREFIX
 
-DIGITS = "digits"
 DIGITS_LABEL_COUNT = 50
-TFDS_PREFIX = "tfds:"
 _ALIASES = {"tfds:svhn": "tfds:svhn_cropped"}
 _COLOR_RADII = {"linf": "8/255", "l2": "0.5"}
 _CUSTOMARY_RADII = {

@@ -24,14 +24,8 @@ from tfrobust.data.options import DataSource, SourceOptions
 from tfrobust.data.raw_split import ImageShape, RawSplit, ReadContext, Source, SplitReader
 from tfrobust.data.schema import Schema
 from tfrobust.registries import MODALITIES
-from tfrobust.utils import fields
+from tfrobust.utils import fields, paths
 from tfrobust.utils.errors import InputError
-
-
-def is_path(source: object) -> bool:
-    if isinstance(source, str):
-        return source != named.DIGITS and not source.startswith(named.TFDS_PREFIX)
-    return isinstance(source, os.PathLike)
 
 
 def create_context(
@@ -100,14 +94,11 @@ def open_source(
     open_frame = functools.partial(
         frames.open_frame, context=context, needs_labels=needs_labels, merge_splits=merge_splits
     )
-    if isinstance(source, str) and not is_path(source):
+    if isinstance(source, str) and not paths.is_source_path(source):
         is_demo = named.is_demo(source)
         return named.open_digits(context) if is_demo else named.open_tfds(source, context)
     if isinstance(source, str | os.PathLike):
-        if not (path := Path(source).expanduser()).exists():
-            raise InputError(
-                f"There is no file or directory {source}. Give a path, digits, or tfds:NAME."
-            )
+        path = paths.find_source(source)
         if table_files.is_table_path(path):
             return open_frame(table_files.read_table(path, context), None, path)
         if path.suffix.lower() == ".npz" and path.is_file():

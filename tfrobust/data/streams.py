@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +16,10 @@ from tfrobust.utils.errors import InputError
 
 _SHUFFLE_BUFFER_SIZE = 10_000
 _LABEL_CHECK_COUNT = 1024
+_VALUES_PER_READ, _MAX_STEPS_PER_READ = (
+    2**21,
+    32,
+)  # A call into Python costs as much as a small step.
 _NON_INTEGER_LABELS = "The labels of a tf.data.Dataset must be integers or one-hot rows"
 
 
@@ -32,12 +37,16 @@ def _create_array_stream(
     """Batches of shuffled epochs. Each depends on its step alone, so resuming reads nothing."""
     example_count = len(arrays[0])
 
+    batch_value_count = batch_size * math.prod(arrays[0].shape[1:])
+    step_count = int(np.clip(_VALUES_PER_READ // batch_value_count, 1, _MAX_STEPS_PER_READ))
+
     @functools.lru_cache(maxsize=2)
     def get_permutation(epoch: int) -> np.ndarray:
         return np.random.default_rng([*seed, epoch]).permutation(example_count)
 
-    def read_batch(step: np.int64) -> list[np.ndarray]:
-        epochs, offsets = np.divmod(step * batch_size + np.arange(batch_size), example_count)
+    def read_batches(step: np.int64) -> list[np.ndarray]:
+        positions = step * batch_size + np.arange(step_count * batch_size)
+        epochs, offsets = np.divmod(positions, example_count)
         indices = np.concatenate(
             [get_permutation(epoch)[offsets[epochs == epoch]] for epoch in np.unique(epochs)]
         )
@@ -46,11 +55,11 @@ def _create_array_stream(
     @tf.autograph.experimental.do_not_convert
     def read_tensors(step: tf.Tensor) -> tuple[tf.Tensor, ...]:
         dtypes = [array.dtype for array in arrays]
-        tensors = tf.numpy_function(read_batch, [step], dtypes, stateful=False)
-        shapes = [(batch_size, *array.shape[1:]) for array in arrays]
-        return tuple(map(tf.ensure_shape, tf.nest.flatten(tensors), shapes))
+        tensors = tf.numpy_function(read_batches, [step], dtypes, stateful=False)
+        shapes = [(step_count, batch_size, *array.shape[1:]) for array in arrays]
+        return tuple(map(tf.reshape, tf.nest.flatten(tensors), shapes))
 
-    return tf.data.Dataset.counter(start).map(read_tensors)
+    return tf.data.Dataset.counter(start, step_count).map(read_tensors).unbatch()
 
 
 def unbatch_examples(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.evaluation.adaptation import adapt_rounds
@@ -16,6 +15,7 @@ from tfrobust.evaluation.report import AdversarialExample
 from tfrobust.evaluation.result_cache import ResultCache
 from tfrobust.evaluation.suites import Round
 from tfrobust.threats import Ball
+from tfrobust.utils.progress import create_progress_bar
 
 _MIN_ATTACKED_COUNT, _MIN_INCREMENT = 8, 32
 # Constants of adaptive rounds.
@@ -193,10 +193,8 @@ class AttackRunner:
         # One queue of (example, target) runs keeps the batches full as examples drop out.
         run_indices, run_targets = np.tile(indices, targets.shape[1]), targets.T.ravel()
         queue = np.arange(len(run_indices))
-        disable = None if self.context.shows_progress and len(queue) else True
-        with tqdm(
-            desc=title_prefix + round_.name, total=len(queue), leave=False, disable=disable
-        ) as progress_bar:
+        title, is_visible = title_prefix + round_.name, self.context.shows_progress
+        with create_progress_bar(title, len(queue), "run", is_visible) as progress_bar:
             while len(queue):
                 batch = engine.get_first_batch(queue, round_.attack.width)
                 stream_id = zlib.crc32(repr((round_, int(batch[0]), int(indices[0]))).encode())

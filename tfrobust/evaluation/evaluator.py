@@ -79,7 +79,7 @@ def evaluate(
         gammas: Penalties for the Wasserstein attack. Default: five, on 64 random examples.
         seed: The seed of all random starts and samples.
         self_check: Whether to check for gradient masking. If false, the result is not trusted.
-        progress: Whether to show progress bars on a terminal.
+        progress: Whether to show the progress of long phases on standard error.
         journal: A directory that caches finished batches, so that the same call resumes.
         jit_compile: Whether to compile the attacks with XLA, if the model allows it. Default: on
             a GPU.

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from scipy import special
-from tqdm.auto import tqdm
 
 from tfrobust.evaluation import inputs
 from tfrobust.evaluation.engine import Model
@@ -16,6 +15,7 @@ from tfrobust.evaluation.report import CertificateRecord
 from tfrobust.evaluation.result_cache import ResultCache
 from tfrobust.threats import L2, Threat
 from tfrobust.utils.errors import InputError
+from tfrobust.utils.progress import create_progress_bar
 
 _SELECTION_DRAW_COUNT = 100
 
@@ -104,8 +104,12 @@ def certify(
 
         return cache.get_or_compute([example, noise_scale, samples, seed, index], run_votes)[0]
 
-    indices = tqdm(range(len(x)), "certifying", leave=False, disable=None if progress else True)
-    top_classes, counts = np.stack([get_top_class_and_count(index) for index in indices], 1)
+    results = []
+    with create_progress_bar("certifying", len(x), "example", progress) as progress_bar:
+        for index in range(len(x)):
+            results.append(get_top_class_and_count(index))
+            progress_bar.update()
+    top_classes, counts = np.stack(results, 1)
     probabilities = compute_lower_bound(counts, samples, alpha)
     radii = sigma * special.ndtri(np.maximum(probabilities, 0.5))
     predictions = np.where(probabilities > 0.5, top_classes, -1)

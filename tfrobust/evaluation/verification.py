@@ -1,5 +1,6 @@
 """Verified robustness: the examples that bound propagation proves robust need no attack."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,10 @@ from tfrobust.bounds import UnsupportedLayerError, Verifier
 from tfrobust.evaluation import suites
 from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.utils.errors import RunError, format_names
+from tfrobust.utils.progress import create_progress_bar
 
-_SAMPLE_SIZE, _CHECK_SAMPLE_SIZE = 64, 16
-_MAX_CHUNK_VALUE_COUNT = 2**24
+_CHECK_SAMPLE_SIZE = 16
+_MAX_CHUNK_VALUE_COUNT = 2**19
 
 
 class Verification(NamedTuple):
@@ -19,7 +21,7 @@ class Verification(NamedTuple):
 
 
 def verify_predictions(runner: AttackRunner) -> Verification:
-    """Bounds a random sample, and the other examples only if one of the sample is verified."""
+    """Bounds the examples chunk by chunk, and stops after a chunk of which none is verified."""
     context, threat = runner.context, runner.threat
     if not Verifier.supports_threat(threat) or context.engine.capabilities.gradients != "exact":
         return Verification()
@@ -34,13 +36,14 @@ def verify_predictions(runner: AttackRunner) -> Verification:
         return context.cache.get_or_compute(key, lambda: [verifier.verify(x, labels, threat)])[0]
 
     mask = np.zeros(len(runner.x), bool)
-    sample = context.sample_indices(~mask, _SAMPLE_SIZE)
-    mask[sample] = verify_examples(sample)
-    others = np.setdiff1d(np.arange(len(mask)), sample) if mask.any() else sample[:0]
-    chunk_size = max(_MAX_CHUNK_VALUE_COUNT // context.engine.sample[0].size, 1)
-    for start in range(0, len(others), chunk_size):
-        chunk = others[start : start + chunk_size]
-        mask[chunk] = verify_examples(chunk)
+    chunk_size = max(_MAX_CHUNK_VALUE_COUNT // context.engine.sample[0].size, 16)
+    order = np.random.default_rng(context.seed).permutation(len(mask))
+    with create_progress_bar("verifying", len(mask), "example", context.shows_progress) as bar:
+        for chunk in np.array_split(order, math.ceil(len(mask) / chunk_size)):
+            mask[chunk] = verify_examples(chunk)
+            bar.update(len(chunk))
+            if not mask.any():
+                break
     return Verification(mask)
 
 

@@ -3,25 +3,21 @@
 import contextlib
 import math
 import signal
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
-from tqdm.auto import tqdm
 
-from tfrobust.evaluation.report import Verdicts
 from tfrobust.experiments.options import RunOptions
 from tfrobust.experiments.validator import Validator
 from tfrobust.reporting.tensorboard import SummaryWriter
 from tfrobust.runs.checkpoints import Progress
 from tfrobust.training.stage import Stage
 from tfrobust.utils.errors import RunError
-
-SCORE_TAG = "validation/score"
+from tfrobust.utils.progress import create_progress_bar
 
 
 class DivergedError(RunError):
@@ -32,30 +28,13 @@ class DivergedError(RunError):
         )
 
 
-class Pruner(Protocol):
-    """Judges a trial of a search at each validation."""
-
-    def compute_score(self, verdicts: Verdicts) -> float:
-        """The result is recorded as `SCORE_TAG`."""
-
-    def check_history(self, history: Sequence[dict[str, float]]) -> None:
-        """Raises an exception to stop the trial."""
-
-
 class StepCounter(keras.callbacks.Callback):
     """Advances `progress` and its progress bar, and stops at a non-finite loss."""
 
     def __init__(self, progress: Progress, stage: Stage, is_visible: bool) -> None:
         super().__init__()
         self._progress, self._start_time = progress, time.monotonic() - progress.seconds
-        self.bar = tqdm(
-            desc=stage.name,
-            total=stage.steps,
-            initial=progress.step,
-            unit="step",
-            mininterval=0.2 if sys.stderr.isatty() else 30,
-            disable=not is_visible,
-        )
+        self.bar = create_progress_bar(stage.name, stage.steps, "step", is_visible, progress.step)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._progress.step += 1
@@ -70,16 +49,11 @@ class PeriodicValidation(keras.callbacks.Callback):
     """Validates the averaged weights up to 20 times, records the scalars, and keeps the best."""
 
     def __init__(
-        self,
-        progress: Progress,
-        stage: Stage,
-        validator: Validator,
-        writer: SummaryWriter,
-        pruner: Pruner | None,
+        self, progress: Progress, stage: Stage, validator: Validator, writer: SummaryWriter
     ) -> None:
         super().__init__()
         self._progress, self._stage = progress, stage
-        self._validator, self._writer, self._pruner = validator, writer, pruner
+        self._validator, self._writer = validator, writer
         self._period = max(math.ceil(stage.steps / 20), min(stage.steps // 4, 100), 1)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -99,8 +73,6 @@ class PeriodicValidation(keras.callbacks.Callback):
                 sum(self._stage.batch_sizes) * step_count / seconds
             )
         self._validate(step, scalars)
-        if self._pruner:
-            self._pruner.check_history(self._progress.history)
         self.model.reset_metrics()
         self._timer_start = step, time.monotonic()
 
@@ -112,8 +84,6 @@ class PeriodicValidation(keras.callbacks.Callback):
                 progress.best_step, progress.best_verdicts = step, result.passed_mask.tolist()
                 progress.best_weights = network.get_weights()
         scalars |= result.scalars
-        if self._pruner:
-            scalars[SCORE_TAG] = self._pruner.compute_score(result.verdicts)
         progress.history.append({"step": step, **scalars})
         self._writer.write_scalars(step, scalars, self.model.state.class_fractions.numpy())
         self._writer.write_images(

@@ -12,8 +12,9 @@ from tfrobust.training import RobustModel, replicas
 from tfrobust.training.optimizers import create_optimizer
 from tfrobust.training.option_variables import OptionVariables, list_variable_options
 from tfrobust.training.stage import Stage
+from tfrobust.utils import hardware
 
-_MIN_XLA_STEPS = 400  # A shorter stage does not repay the compilation.
+_MIN_GPU_XLA_STEPS, _MIN_CPU_XLA_STEPS = 400, 1500  # Fewer do not repay the compilation.
 
 
 class CompiledStage(NamedTuple):
@@ -47,7 +48,8 @@ def compile_stage(plan: Plan, stage: Stage, batches: tf.data.Dataset) -> Compile
             stage.steps,
             config.decay_at,
         )
-        automatic = "auto" if stage.steps >= _MIN_XLA_STEPS else False
+        min_steps = _MIN_GPU_XLA_STEPS if hardware.has_gpu() else _MIN_CPU_XLA_STEPS
+        automatic = "auto" if stage.steps >= min_steps else False
         model.compile(optimizer, jit_compile=automatic if jit_compile is None else jit_compile)
     model.prepare(batches)
     return CompiledStage(model, Validator(plan.splits, plan.threat.ball, stage))

@@ -1,24 +1,14 @@
 """Option values as flag text, for `flags.cfg` and `run.json`."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from tfrobust.data import sources
 from tfrobust.utils.fields import format_value, get_option_values
+from tfrobust.utils.paths import MODEL_FLAGS, SOURCE_FLAGS, is_model_path, is_source_path
 
 IN_MEMORY = "<given in Python>"
-_SOURCES = ("data", "unlabeled", "test", "reference_data")
-_MODELS = ("model", "baseline_model", "network", "teacher")
 
 Flags = dict[str, str]
-
-
-def is_model_path(value: object) -> bool:
-    """Distinguishes a file or directory from a built-in name such as `convnet`."""
-    return isinstance(value, os.PathLike) or (
-        isinstance(value, str) and not set(value).isdisjoint("./\\")
-    )
 
 
 def format_flag(name: str, value: object) -> str:
@@ -26,8 +16,8 @@ def format_flag(name: str, value: object) -> str:
     if name == "encoder" and value not in ("auto", "none"):  # A hub's name has a slash too.
         path = Path(str(value)).expanduser()
         return str(path.absolute() if path.exists() else value)
-    if name in _SOURCES or name in _MODELS:
-        is_path = sources.is_path(value) if name in _SOURCES else is_model_path(value)
+    if name in SOURCE_FLAGS or name in MODEL_FLAGS:
+        is_path = is_source_path(value) if name in SOURCE_FLAGS else is_model_path(value)
         if is_path and value != IN_MEMORY:
             return str(Path(str(value)).expanduser().absolute())
         return value if isinstance(value, str) else IN_MEMORY

@@ -10,7 +10,7 @@ from tfrobust.experiments.flags import format_flag
 from tfrobust.experiments.method import DEFAULT_METHOD
 from tfrobust.experiments.options import MethodOptions
 from tfrobust.utils.errors import InputError, format_names, suggest_name
-from tfrobust.utils.fields import OptionSpec, get_option_specs, parse_list
+from tfrobust.utils.fields import OptionSpec, get_option_specs, parse_axes
 
 # "method=pass,trades;labels=100,1000", {"labels": [100, 1000]}, or {"name": {"labels": 100}}
 Grid = str | Mapping[str, Sequence[object]] | Mapping[str, Mapping[str, object]]
@@ -35,11 +35,6 @@ class Setting:
         labels = {name: text for name, text in self.labels.items() if text}
         text = labels.get("setting") or ",".join(map("=".join, labels.items())).replace("/", "_")
         return re.sub(r"[^\w.,=/-]|\.\.|^/", "_", text)
-
-
-def parse_axes(grid: str) -> dict[str, list[str]]:
-    entries = [entry.partition("=") for entry in grid.split(";") if entry.strip()]
-    return {name.strip().lstrip("-"): parse_list(values) for name, _, values in entries}
 
 
 def _format_label(name: str, value: object) -> str:

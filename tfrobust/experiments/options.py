@@ -192,5 +192,14 @@ class RunOptions(ValidatedOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class WorkerOptions(ValidatedOptions):
+    """Run"""
+
+    workers: int = define_option(
+        1, "Trials or runs to train at once, one on each GPU or group of cores.", low=1, high=256
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ExperimentOptions(RunOptions, MethodOptions, TrainingOptions, ThreatOptions, DataOptions):
     """What `train` and `tune` share."""

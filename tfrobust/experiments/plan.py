@@ -15,7 +15,7 @@ from tfrobust.data import DataOptions, Splits, load_splits
 from tfrobust.data.copies import TrainingIndex
 from tfrobust.evaluation.inputs import validate_inputs
 from tfrobust.experiments import devices
-from tfrobust.experiments.flags import IN_MEMORY, Flags, format_groups, is_model_path
+from tfrobust.experiments.flags import IN_MEMORY, Flags, format_groups
 from tfrobust.experiments.keywords import replace_options
 from tfrobust.experiments.method import adopt_instance_threat, resolve_method
 from tfrobust.experiments.options import ExperimentOptions, TrainingOptions, list_teacher_names
@@ -32,6 +32,7 @@ from tfrobust.training.teachers import TeacherOutput
 from tfrobust.training.validation import predict_classes
 from tfrobust.utils.errors import InputError, format_names, suggest_name
 from tfrobust.utils.fields import get_option_specs
+from tfrobust.utils.paths import is_model_path
 
 logger = logging.getLogger(__name__)
 

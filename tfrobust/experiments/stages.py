@@ -1,6 +1,5 @@
 """Runs one stage of training, or resumes it from its checkpoint."""
 
-import dataclasses
 import functools
 import logging
 
@@ -28,15 +27,6 @@ logger = logging.getLogger(__name__)
 _MAX_BATCH_NORM_MOMENTUM = 0.9
 
 
-@dataclasses.dataclass(frozen=True)
-class TrialContext:
-    """What a search adds to a run. Runs with the same `teacher_run` share one teacher."""
-
-    teacher_run: RunDirectory
-    cache: StageCache
-    pruner: callbacks.Pruner
-
-
 def _create_batches(plan: Plan, stage: Stage, start: int) -> tf.data.Dataset:
     """Where a class is rare, its examples are repeated, so that the model does not ignore it."""
     labeled = plan.splits.labeled
@@ -57,10 +47,10 @@ def _train_remaining_steps(
     run: RunDirectory,
     progress: checkpoints.Progress,
     values: list[np.ndarray],
-    trial: TrialContext | None,
+    cache: StageCache | None,
 ) -> None:
     batches = _create_batches(plan, stage, progress.step)
-    compiled = (trial.cache.get_or_compile if trial else compile_stage)(plan, stage, batches)
+    compiled = (cache.get_or_compile if cache else compile_stage)(plan, stage, batches)
     (model, validator), network, variables = compiled, stage.network, compiled.variables
     if progress.step:
         checkpoints.restore_variables(variables, values)
@@ -77,8 +67,7 @@ def _train_remaining_steps(
         checkpoint.handle_signals(),
         override_attribute(get_batch_norm_layers(network), "momentum", cap_momentum),
     ):
-        pruner = trial.pruner if trial else None
-        validation = callbacks.PeriodicValidation(progress, stage, validator, writer, pruner)
+        validation = callbacks.PeriodicValidation(progress, stage, validator, writer)
         if step_count := stage.steps - progress.step:
             listeners = [counter, validation, checkpoint]
             model.fit(batches, steps_per_epoch=step_count, callbacks=listeners, verbose=0)
@@ -98,7 +87,7 @@ def _train_remaining_steps(
 
 
 def fit_stage(
-    plan: Plan, stage: Stage, run: RunDirectory, trial: TrialContext | None = None
+    plan: Plan, stage: Stage, run: RunDirectory, cache: StageCache | None = None
 ) -> StageRecord:
     """Leaves the stage's final weights in its network."""
     progress, values = run.load_checkpoint(stage.name)
@@ -107,7 +96,7 @@ def fit_stage(
     if progress.done:
         checkpoints.restore_variables(stage.network.weights, values)
     else:
-        _train_remaining_steps(plan, stage, run, progress, values, trial)
+        _train_remaining_steps(plan, stage, run, progress, values, cache)
         progress.done, progress.best_weights = True, []
         run.save_checkpoint(stage.name, progress, stage.network.weights)
     return StageRecord(

@@ -1,13 +1,16 @@
 """Trains a plan's network through the stages that its method declares."""
 
+import contextlib
 import dataclasses
+import math
 
 from tfrobust import methods
 from tfrobust.data import Augmentation
 from tfrobust.data.labels import has_rare_class, oversample_rare_classes
 from tfrobust.evaluation.report import StageRecord
+from tfrobust.experiments.compilation import StageCache
 from tfrobust.experiments.plan import Plan
-from tfrobust.experiments.stages import TrialContext, fit_stage
+from tfrobust.experiments.stages import fit_stage
 from tfrobust.networks.snapshot import Snapshot
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.runs.record import get_stage_name
@@ -15,6 +18,7 @@ from tfrobust.runs.teacher_file import save_teacher
 from tfrobust.training import replicas
 from tfrobust.training.stage import Stage
 from tfrobust.training.teachers import TeacherContext, TeacherOutput
+from tfrobust.training.validation import compute_logits
 
 _MIN_TEACHER_CROP = 0.04
 
@@ -45,7 +49,7 @@ def _create_teacher_stage(plan: Plan) -> Stage:
     distortion = plan.splits.modality.scale_distortion(plan.config.preset.distortion)
     method = methods.Consistency(plan.threat.ball, distortion)
     config, stage = plan.config, _create_stage(plan, "teacher", method)
-    batch_size = sum(stage.batch_sizes)
+    batch_size = math.ceil(sum(stage.batch_sizes) * config.preset.teacher_batch_ratio)
     labeled_size = max(int(batch_size * config.preset.teacher_labeled_fraction), 1)
     return dataclasses.replace(
         stage,
@@ -70,14 +74,19 @@ def _fit_teacher(plan: Plan, run: RunDirectory, result: TrainingResult) -> Teach
         encoder=plan.config.encoder,
         stage=_create_teacher_stage(teaching),
         fit_stage=lambda stage: result.stages.append(fit_stage(teaching, stage, run)),
-        cache_directory=run.path,
-        is_chief=run.is_chief,
     )
     teacher = plan.splits.modality.teachers[plan.config.teacher](context)
     result.teacher_notes = teacher.notes
     if run.is_chief:
         save_teacher(run.path, teacher.network, teacher.logits, plan.splits)
     return teacher
+
+
+def _labels_pool_once(plan: Plan) -> bool:
+    """Whether that is cheaper than labeling each batch, and no large shift changes the labels."""
+    config = plan.config
+    is_cheaper = len(plan.splits.inputs) < config.steps * config.unlabeled_batch
+    return is_cheaper and config.crop <= _MIN_TEACHER_CROP
 
 
 def _attach_teacher(plan: Plan, student: Stage, teacher: TeacherOutput) -> Stage:
@@ -93,6 +102,8 @@ def _attach_teacher(plan: Plan, student: Stage, teacher: TeacherOutput) -> Stage
     if logits is not None and has_rare_class(plan.splits.labeled.y):
         indices = oversample_rare_classes(logits.argmax(1))
         pool, logits = pool.select(indices), logits[indices]
+    if model is not None and _labels_pool_once(plan):
+        logits = compute_logits(model, plan.threat.ball, pool)
     method = dataclasses.replace(student.method, teacher=model)  # type: ignore[call-arg]
     return dataclasses.replace(student, method=method, pool=pool, teacher_logits=logits)
 
@@ -101,18 +112,25 @@ def train_network(
     plan: Plan,
     run: RunDirectory,
     name: str = "",
-    trial: TrialContext | None = None,
+    cache: StageCache | None = None,
+    teacher_run: RunDirectory | None = None,
 ) -> TrainingResult:
-    """Trains `plan.network` from its initial weights. `name` overrides the stage's name."""
+    """Trains `plan.network` from its initial weights.
+
+    Args:
+        name: Overrides the stage's name.
+        cache: Keeps the traces for a later call.
+        teacher_run: Holds a teacher that several calls, or processes, share.
+    """
     method, result = plan.config.method, TrainingResult()
     plan.network.set_weights(plan.initial_weights)
     name = name or ("student" if method.has_teacher else get_stage_name(method.name))
     stage = _create_stage(plan, name, plan.create_method())
     if method.has_teacher:
-        teacher_run = trial.teacher_run if trial else run
-        teacher = plan.teacher or _fit_teacher(plan, teacher_run, result)
+        with teacher_run.create_task_lock("teacher") if teacher_run else contextlib.nullcontext():
+            teacher = plan.teacher or _fit_teacher(plan, teacher_run or run, result)
         stage = _attach_teacher(plan, stage, teacher)
-    result.stages.append(fit_stage(plan, stage, run, trial))
+    result.stages.append(fit_stage(plan, stage, run, cache))
     threat, splits, seed = plan.threat, plan.splits, plan.options.seed
     if calibration := threat.criterion.calibrate_network(stage.network, splits, threat.ball, seed):
         result.threshold = calibration.value

@@ -7,7 +7,6 @@ import numpy as np
 
 from tfrobust.data import Splits
 from tfrobust.data.labels import has_rare_class
-from tfrobust.evaluation.report import Verdicts
 from tfrobust.methods import BallMethod
 from tfrobust.threats import Ball
 from tfrobust.training.stage import Stage
@@ -25,7 +24,6 @@ _MAX_CPU_VALUES = 512 * 28 * 28  # Validating more input values would take longe
 @dataclasses.dataclass(frozen=True)
 class ValidationResult:
     scalars: dict[str, float]
-    verdicts: Verdicts
     passed_mask: np.ndarray  # Which examples count for these weights in model selection.
     is_constant: bool
     clean_samples: np.ndarray
@@ -76,10 +74,8 @@ class Validator:
                 masks["unlabeled/robust_agreement_with_teacher"] = pool.robust
         scored = pool if self._uses_teacher else labeled
         passed_mask = scored.robust if self._selects_by_robustness else scored.correct
-        labels = np.where(np.arange(len(self._y)) < self._label_count, self._y, -1)
         return ValidationResult(
             scalars={name: float(mask.mean()) for name, mask in masks.items() if len(mask)},
-            verdicts=Verdicts(metrics.predictions, labels, metrics.stable, self._x.__getitem__, {}),
             passed_mask=passed_mask & self._can_select,
             is_constant=len(set(metrics.predictions)) == 1,
             clean_samples=self._x[:8],

@@ -21,8 +21,8 @@ from tfrobust.utils.fields import define_option
 class TeacherMethod(Method):
     """A method that trains on the true labels and on a fixed teacher's.
 
-    `teacher` is any classifier, or None where `mix` was given `teacher_logits`. `tfrobust.train`
-    trains one first.
+    `teacher` is any classifier. It is not called, and may be None, where `mix` was given
+    `teacher_logits`. `tfrobust.train` trains one first.
     """
 
     _: dataclasses.KW_ONLY
@@ -51,7 +51,7 @@ class TeacherMethod(Method):
     def compute_teacher_logits(self, batch: Batch) -> tf.Tensor:
         """Returns the teacher's logits for the unlabeled examples."""
         logits = batch.teacher_logits
-        if self.teacher is not None and self._teacher_format:
+        if logits is None and self.teacher is not None and self._teacher_format:
             outputs = call_model(self.teacher, batch.select_unlabeled(batch.x))
             logits = self._teacher_format.to_logits(outputs)
         if logits is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfrobust.networks import model_code, storage
 from tfrobust.registries import MODEL_FORMATS
-from tfrobust.utils import files
+from tfrobust.utils import files, paths
 from tfrobust.utils.errors import InputError
 
 
@@ -36,8 +36,7 @@ def compute_file_digest(path: Path) -> str:
 
 def load_any_model(path: Path, trust_model_code: bool = False) -> Any:
     """Loads `path` by the first of `MODEL_FORMATS` that matches it."""
-    if not path.exists():
-        raise InputError(f"There is no model file {path}. Check the path.")
+    path = paths.find_model(path)
     if (model_format := next((f for f in MODEL_FORMATS if f.matches_path(path)), None)) is None:
         advice = f" Pass {path / 'model.keras'}." if (path / "model.keras").exists() else ""
         descriptions = ", or ".join(known.description for known in MODEL_FORMATS)

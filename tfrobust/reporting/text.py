@@ -38,7 +38,8 @@ def get_split_metrics(report: Report) -> dict[str, SplitMetrics]:
 def get_split_columns(report: Report) -> dict[str, str]:
     """Returns the title of each column of the accuracy table, by its key in `SplitMetrics`."""
     if report.attacked_class is None:
-        return {f"{name}_accuracy": name for name in ("clean", "robust", "verified")}
+        names = ["clean", "robust", *(["verified"] if report.verified_accuracy else [])]
+        return {f"{name}_accuracy": name for name in names}
     return {
         "recall": "recall",
         "robust_recall": "robust recall",

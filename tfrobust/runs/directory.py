@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import os
 import platform
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from tfrobust.utils.fields import PathLike
 from tfrobust.utils.outputs import OutputGuard, active_guard
 
 MANIFEST_NAME = "tfrobust-run.sha256"  # Not hidden, so that every copy of a run includes it.
+_JOIN_TIMEOUT = 600  # seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +46,11 @@ class RunDirectory:
         if self.is_chief:
             path = self / "checkpoints" / f"{stage_name}.npz"
             checkpoints.save_checkpoint(path, progress, variables)
+
+    def create_task_lock(self, name: str) -> filelock.BaseFileLock:
+        """Returns the lock of one task among those that several processes share."""
+        (self / ".locks").mkdir(exist_ok=True)
+        return filelock.FileLock(self / ".locks" / hashlib.sha256(name.encode()).hexdigest()[:16])
 
     def find_files(self, patterns: Iterable[str]) -> list[Path]:
         return [path for pattern in patterns for path in self.path.glob(pattern)]
@@ -172,10 +180,21 @@ def lock_run_directory(
 
 
 @contextlib.contextmanager
-def join_run_directory(run_dir: PathLike | None, record: RunRecord) -> Iterator[RunDirectory]:
-    """Yields the guarded directory that another process has locked for this same run."""
-    path = Path(run_dir or "").expanduser()
-    if (stored := RunRecord.load(path)) is None:
+def join_run_directory(
+    run_dir: PathLike | None, record: RunRecord, overwrite: bool
+) -> Iterator[RunDirectory]:
+    """Yields the guarded directory of this same run, once its chief process has started it."""
+    path, deadline = Path(run_dir or "").expanduser(), time.monotonic() + _JOIN_TIMEOUT
+
+    def is_started(stored: RunRecord | None) -> bool:
+        is_stale = stored and (stored.list_differences(record) or RunDirectory(path).is_finished)
+        return stored is not None and not (overwrite and is_stale)
+
+    while (
+        not is_started(stored := RunRecord.load(path)) and run_dir and time.monotonic() < deadline
+    ):
+        time.sleep(0.5)
+    if stored is None:
         raise InputError("A worker needs its chief's --run_dir, on a shared file system.")
     if differences := stored.list_differences(record):
         raise InputError(f"This worker differs from its chief: {format_names(differences, 6)}.")

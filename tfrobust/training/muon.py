@@ -10,6 +10,7 @@ from tfrobust.utils import hardware
 
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
+_BLOCK_WIDTH = 64
 _UPDATE_RMS = 0.2  # The typical RMS of Adam's update, so that both share one learning rate.
 
 
@@ -19,9 +20,9 @@ def _iterate_on_gram_matrix(matrix: tf.Tensor, step_count: int) -> tf.Tensor:
     A step multiplies `matrix` by a polynomial in its Gram matrix, taken over the shorter side.
     """
     a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
-    is_tall = matrix.shape[0] > matrix.shape[1]
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
     gram = tf.matmul(matrix, matrix, transpose_a=is_tall, transpose_b=not is_tall)
-    diagonal = a * tf.eye(gram.shape[0], dtype=gram.dtype)
+    diagonal = a * tf.eye(gram.shape[-1], dtype=gram.dtype)
     product = factor = diagonal + b * gram + c * (gram @ gram)
     for _ in range(step_count - 1):
         gram = factor @ gram @ factor
@@ -31,14 +32,27 @@ def _iterate_on_gram_matrix(matrix: tf.Tensor, step_count: int) -> tf.Tensor:
 
 
 def orthogonalize_matrix(matrix: tf.Tensor) -> tf.Tensor:
-    """Returns `matrix` with all but its smallest singular values mapped to about 1."""
-    matrix = tf.math.l2_normalize(matrix, epsilon=1e-30)
+    """Maps all but the smallest singular values of `matrix`, or of a stack of them, to about 1."""
+    matrix = tf.math.l2_normalize(matrix, (-2, -1), epsilon=1e-30)
     # TensorFloat-32 rounding on a GPU gives an iterated Gram matrix negative eigenvalues, which
     # diverge. There it is recomputed from `matrix` at every step.
     steps_per_gram = 1 if hardware.has_gpu() else _NEWTON_SCHULZ_STEPS
     for _ in range(_NEWTON_SCHULZ_STEPS // steps_per_gram):
         matrix = _iterate_on_gram_matrix(matrix, steps_per_gram)
     return matrix
+
+
+def _orthogonalize_blocks(matrix: tf.Tensor, rms: tf.Tensor) -> tf.Tensor:
+    """Orthogonalizes each block of columns separately, and scales the result to about `rms`.
+
+    The cost is proportional to the blocks' width, and that of a whole wide kernel would equal the
+    cost of a small network's passes on a CPU.
+    """
+    row_count, column_count = matrix.shape
+    if column_count % _BLOCK_WIDTH or min(matrix.shape) <= _BLOCK_WIDTH or hardware.has_gpu():
+        return rms * math.sqrt(max(matrix.shape)) * orthogonalize_matrix(matrix)
+    blocks = tf.transpose(tf.reshape(matrix, [row_count, -1, _BLOCK_WIDTH]), [1, 0, 2])
+    return rms * math.sqrt(row_count) * tf.transpose(orthogonalize_matrix(blocks), [1, 0, 2])
 
 
 @keras.saving.register_keras_serializable("tfrobust")
@@ -73,5 +87,5 @@ class Muon(keras.optimizers.Adam):
         momentum = self.beta_1 * self._momentums[index] + gradient
         self.assign(self._momentums[index], momentum)
         matrix = tf.reshape(gradient + self.beta_1 * momentum, [-1, variable.shape[-1]])
-        scale = tf.cast(learning_rate, variable.dtype) * _UPDATE_RMS * math.sqrt(max(matrix.shape))
-        self.assign_sub(variable, scale * tf.reshape(orthogonalize_matrix(matrix), variable.shape))
+        update = _orthogonalize_blocks(matrix, tf.cast(learning_rate, variable.dtype) * _UPDATE_RMS)
+        self.assign_sub(variable, tf.reshape(update, variable.shape))

@@ -37,9 +37,11 @@ class Preset:
         detector_options: Override those where only one class is attacked.
         starts_from_teacher: Whether the student is initialized with the teacher's weights.
         teacher: A key of `Modality.teachers`.
+        labeling_seconds: That teacher's time for each input, where it dominates.
         teacher_preset: If set, the consistency teacher has that preset's network and schedule.
         baseline_preset: If set, it replaces this preset for a method without a teacher.
         teacher_step_ratio: The consistency teacher's steps over the student's.
+        teacher_batch_ratio: Likewise for the size of its batch.
         teacher_labeled_fraction: The labeled part of that teacher's batch.
         distortion: That teacher's strong augmentation. `jitter` is in standard deviations.
     """
@@ -63,9 +65,11 @@ class Preset:
     detector_options: Mapping[str, float] = dataclasses.field(default_factory=dict)
     starts_from_teacher: bool = False
     teacher: str = "consistency"
+    labeling_seconds: float = 0.0
     teacher_preset: "Preset | None" = None
     baseline_preset: "Preset | None" = None
     teacher_step_ratio: float = 1.5
+    teacher_batch_ratio: float = 1.0
     teacher_labeled_fraction: float = 1 / 4
     distortion: Augmentation = Augmentation()
 

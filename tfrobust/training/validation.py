@@ -1,5 +1,6 @@
 """A PGD-10 estimate of robustness, for validation during training."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust import losses
+from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.networks.outputs import OutputFormat, call_model
 from tfrobust.threats import Ball, Threat, ascent
 from tfrobust.utils import hardware
@@ -79,9 +81,14 @@ class ValidationAttack:
         return predictions, stable, losses.compute_cross_entropy(logits, labels), x_adv
 
 
+def compute_logits(
+    model: Callable[..., Any], threat: Threat, x: np.ndarray | IndexedArray
+) -> np.ndarray:
+    """Returns the outputs of a model that outputs logits."""
+    size = max(_VALUES_PER_BATCH // math.prod(x.shape[1:]), 8)
+    batches = (threat.convert_inputs(x[start : start + size]) for start in range(0, len(x), size))
+    return np.concatenate([np.float32(call_model(model, batch)) for batch in batches])
+
+
 def predict_classes(model: Callable[..., Any], threat: Threat, x: np.ndarray) -> np.ndarray:
-    """Returns the predicted class indices of a model that outputs logits."""
-    batches = np.array_split(x, -(-len(x) // 64))
-    return np.concatenate(
-        [np.argmax(call_model(model, threat.convert_inputs(batch)), 1) for batch in batches]
-    )
+    return compute_logits(model, threat, x).argmax(1)

@@ -127,6 +127,12 @@ def parse_list(value: object) -> list[str]:
     return [] if value is None else [text for part in parts if (text := str(part).strip())]
 
 
+def parse_axes(grid: str) -> dict[str, list[str]]:
+    """Parses `method=pass,trades;labels=100,1000`."""
+    entries = [entry.partition("=") for entry in grid.split(";") if entry.strip()]
+    return {name.strip().lstrip("-"): parse_list(values) for name, _, values in entries}
+
+
 def parse_numbers(value: NumberList | None, name: str) -> list[float]:
     return [parse_number(text, name) for text in parse_list(value)]
 

@@ -63,15 +63,19 @@ def is_chief(strategy: tf.distribute.Strategy) -> bool:
     return bool(strategy.extended.should_checkpoint)
 
 
+def list_cores() -> list[int]:
+    """Returns the indices of the CPU cores that this process may use."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return sorted(os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1))
+
+
 def describe_device(strategy: tf.distribute.Strategy | None = None) -> str:
     """Returns, for example, "2 CPU cores" or "1 × NVIDIA H100"."""
     replica_count = (strategy or tf.distribute.get_strategy()).num_replicas_in_sync
     if gpus := tf.config.get_visible_devices("GPU"):
         name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU")
         return f"{replica_count} × {name}"
-    core_count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    )
+    core_count = len(list_cores())
     replicas = f", {replica_count} replicas" if replica_count > 1 else ""
     return f"{core_count} CPU core{'s' * (core_count != 1)}{replicas}"
 

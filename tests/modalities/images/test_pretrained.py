@@ -20,8 +20,8 @@ def create_mean_color_encoder(image_counts):
 
 
 def fit_teacher(splits, encoder):
-    unused = dict.fromkeys(["ball", "stage", "fit_stage", "cache_directory"])
-    context = TeacherContext(splits=splits, encoder=encoder, seed=0, is_chief=False, **unused)
+    unused = dict.fromkeys(["ball", "stage", "fit_stage"])
+    context = TeacherContext(splits=splits, encoder=encoder, seed=0, **unused)
     return pretrained.fit_pretrained_teacher(context)
 
 
@@ -65,21 +65,23 @@ def test_auto_rejects_a_weak_encoder_before_encoding_the_pool(monkeypatch, digit
     assert len(fit_teacher(splits, "chosen.keras").logits) == len(splits.inputs)
 
 
-def test_cached_features_are_reused_only_for_the_same_images_and_encoder(tmp_path):
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_cached_features_are_reused_only_for_the_same_image_and_encoder(
+    is_writable, tmp_path, monkeypatch
+):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path if is_writable else tmp_path / "file"))
     image_counts = []
     encoder = create_mean_color_encoder(image_counts)
     images = np.random.default_rng(0).integers(0, 256, (300, 4, 4, 3), np.uint8)
 
-    def extract_features(encoder):
+    def extract_features(encoder, images):
         image_counts.clear()
         x = data.indexed_array.as_indexed_array(images)
-        return pretrained.extract_features(encoder, x, (0.0, 1.0), tmp_path)
+        return pretrained.extract_features(encoder, x, (0.0, 1.0))
 
-    expected = extract_features(encoder)
-    np.testing.assert_array_equal(extract_features(encoder), expected)
-    assert not image_counts
-    images[-1] = 0
-    assert not np.allclose(extract_features(encoder)[-1], expected[-1])
-    assert sum(image_counts) == 300 - 256
-    extract_features(encoders.Encoder(**vars(encoder) | {"fingerprint": "other"}))
+    expected = extract_features(encoder, images[:200])
+    np.testing.assert_allclose(extract_features(encoder, images[::-1])[:99:-1], expected, 1e-5)
+    assert sum(image_counts) == (100 if is_writable else 300)
+    extract_features(encoders.Encoder(**vars(encoder) | {"fingerprint": "other"}), images)
     assert sum(image_counts) == 300

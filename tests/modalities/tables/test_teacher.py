@@ -36,8 +36,6 @@ def fit_teacher(directory, steps=1, **options):
         encoder="",
         stage=stage,
         fit_stage=None,
-        cache_directory=directory,
-        is_chief=True,
     )
     output = fit_tree_teacher(context)
     for weight, expected in zip(stage.network.get_weights(), initial_weights, strict=True):

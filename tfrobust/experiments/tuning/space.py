@@ -41,12 +41,11 @@ class Dimension:
             return math.log, math.exp
         return (float, float) if max(-self.low, self.high) <= 1 else (math.asinh, math.sinh)
 
-    def find_position(self, value: Any) -> float | None:
-        """The inverse of `get_value`. Returns None for a value outside the range."""
+    def find_position(self, value: Any) -> float:
+        """The inverse of `get_value`. A value outside the range has the nearest end's position."""
         if self.choices:
             return (self.choices.index(value) + 0.5) / len(self.choices)
-        if value is None or not self.low <= value <= self.high:
-            return None
+        value = min(max(value or 0, self.low), self.high)
         forward, _ = self._get_transforms()
         return (forward(value) - forward(self.low)) / (forward(self.high) - forward(self.low))
 

@@ -1,29 +1,25 @@
 """One trial: train with some option values, score on validation data, and store the result."""
 
+import contextlib
 import dataclasses
+import functools
 import gc
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tfrobust import evaluation
+from tfrobust import evaluation, migrations
 from tfrobust.data.labels import LabelEncoder
-from tfrobust.experiments.callbacks import SCORE_TAG, DivergedError
+from tfrobust.experiments.callbacks import DivergedError
 from tfrobust.experiments.compilation import StageCache
 from tfrobust.experiments.options import AttackList
 from tfrobust.experiments.plan import Plan
-from tfrobust.experiments.stages import TrialContext
 from tfrobust.experiments.training import train_network
-from tfrobust.experiments.tuning.pruning import (
-    History,
-    SuccessiveHalving,
-    TrialPrunedError,
-    get_rung_entries,
-)
+from tfrobust.experiments.tuning.oracle import Request
+from tfrobust.experiments.workers import run_tasks
 from tfrobust.reporting.tensorboard import write_hparams
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.runs.teacher_file import load_logits
@@ -37,6 +33,8 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 METRIC_NAMES = ("score", "robust_accuracy", "clean_accuracy", "stability")
 _UNLABELED_COUNT = 256
+_MIN_SHORT_STEPS = 50
+_SHORT_ATTACKS = "apgd-ce-10"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +42,8 @@ class TrialResult:
     """`result.json`.
 
     Attributes:
-        steps: The steps that were trained, or planned if the trial diverged.
-        full: False if the trial was shortened or stopped.
-        status: ok, stopped, constant or diverged. A stopped trial has only an estimated `score`.
-        rung_scores: The scores by which later trials are stopped.
+        full: False if the trial was shortened.
+        status: ok, constant or diverged; stopped in place of ok if the trial was shortened.
     """
 
     trial: str
@@ -59,12 +55,12 @@ class TrialResult:
     robust_accuracy: float | None = None
     clean_accuracy: float | None = None
     stability: float | None = None
-    rung_scores: Sequence[float] = ()
     format_version: int = FORMAT_VERSION
 
     @classmethod
     def load(cls, path: Path) -> "TrialResult":
-        return cls(**files.parse_versioned_json(path.read_bytes(), FORMAT_VERSION, path))
+        content = files.parse_versioned_json(path.read_bytes(), FORMAT_VERSION, path)
+        return cls(**migrations.upgrade_trial(content))
 
     @property
     def objective(self) -> float:
@@ -73,7 +69,12 @@ class TrialResult:
 
 
 def load_results(search: RunDirectory) -> list[TrialResult]:
-    return [TrialResult.load(path) for path in sorted(search.find_files(["trials/*/result.json"]))]
+    """Returns the longest trial of each setting, the best first."""
+    results = map(TrialResult.load, sorted(search.find_files(["trials/*/result.json"])))
+    longest = {json.dumps(r.values): r for r in sorted(results, key=lambda r: (r.steps, r.full))}
+    return sorted(
+        longest.values(), key=lambda r: (r.status == "ok", r.full, r.objective), reverse=True
+    )
 
 
 def _score_trial(plan: Plan, attacks: AttackList, result: TrialResult) -> TrialResult:
@@ -97,9 +98,10 @@ def _score_trial(plan: Plan, attacks: AttackList, result: TrialResult) -> TrialR
         analyses=(),
     )
     assert report.verdicts is not None
+    status = "ok" if result.full else "stopped"
     return dataclasses.replace(
         result,
-        status="constant" if len(set(report.verdicts.predictions)) == 1 else "ok",
+        status="constant" if len(set(report.verdicts.predictions)) == 1 else status,
         score=plan.threat.criterion.compute_trial_score(report.verdicts, splits),
         **{name: getattr(report, name) for name in METRIC_NAMES[1:]},
     )
@@ -111,57 +113,56 @@ class TrialRunner:
 
     base: Plan
     attacks: AttackList
-    stops_early: bool
+    search: RunDirectory
     cache: StageCache = dataclasses.field(default_factory=StageCache)
 
-    def run_trial(
-        self, values: dict[str, Scalar], step_fraction: float, search: RunDirectory
-    ) -> TrialResult:
+    def run_trials(self, requests: list[Request]) -> list[float]:
+        """Shares the trials with the other processes of the search. Returns their objectives."""
+        names = [
+            hashlib.sha256(json.dumps(request).encode()).hexdigest()[:8] for request in requests
+        ]
+        tasks = {
+            name: functools.partial(self._run_trial, name, request)
+            for name, request in zip(names, requests, strict=True)
+        }
+        results = dict(zip(tasks, run_tasks(self.search, tasks), strict=True))
+        return [results[name].objective for name in names]
+
+    def finish_winner(self) -> None:
+        """Trains the best setting for the full steps, and the next one if that fails."""
+        for result in load_results(self.search):
+            if result.status == "ok" or (
+                not result.full and self.run_trials([Request(result.values, 1.0)])[0]
+            ):
+                return
+
+    def _run_trial(self, name: str, request: Request) -> TrialResult:
         """Returns the stored result if the trial has run before."""
-        name = hashlib.sha256(json.dumps([values, step_fraction]).encode()).hexdigest()[:8]
-        run = RunDirectory(search / "trials" / name)
+        run, values = RunDirectory(self.search / "trials" / name), request.values
         if (run / "result.json").exists():
             return TrialResult.load(run / "result.json")
         plan = self.base.with_options(**values)
-        if step_fraction < 1:
-            steps = max(round(step_fraction * plan.config.steps), 1)
-            plan = plan.with_options(steps=steps)
-        result = TrialResult(name, values, plan.config.steps, full=step_fraction == 1)
-        result = self._train_and_score(plan, result, run, search)
+        full_steps = plan.config.steps
+        steps = min(max(round(request.step_fraction * full_steps), _MIN_SHORT_STEPS), full_steps)
+        plan = dataclasses.replace(plan, config=dataclasses.replace(plan.config, steps=steps))
+        result = TrialResult(name, values, steps, full=steps == full_steps)
+        with contextlib.suppress(DivergedError):
+            self._train_trial(plan, values, run)
+            result = _score_trial(plan, self.attacks if result.full else _SHORT_ATTACKS, result)
         metrics = {m: getattr(result, m) for m in METRIC_NAMES if getattr(result, m) is not None}
         write_hparams(run.path, values | {"status": result.status}, metrics)
         files.write_json(run / "result.json", dataclasses.asdict(result))
         run.delete_files(["checkpoints/*.npz", "teacher.keras", "teacher.npz"])
-        logger.info(f"Trial {name}, {values}: {result.status}, score {result.objective:.3f}.")
+        logger.info(f"Trial {name}, {values}: score {result.objective:.3f} after {steps:,} steps.")
         gc.collect()  # A trial's graphs hold reference cycles.
         return result
 
-    def _train_and_score(
-        self, plan: Plan, result: TrialResult, run: RunDirectory, search: RunDirectory
-    ) -> TrialResult:
+    def _train_trial(self, plan: Plan, values: dict[str, Scalar], run: RunDirectory) -> None:
         # The method's own options do not affect its teacher, so those trials share one.
-        shares_teacher = (
-            result.full and result.values.keys() <= self.base.config.method.options.keys()
-        )
-        if shares_teacher and (search / "teacher.npz").exists():
-            teacher = TeacherOutput(logits=load_logits(search.path).logits)
+        shares_teacher = values.keys() <= self.base.config.method.options.keys()
+        if shares_teacher and (self.search / "teacher.npz").exists():
+            teacher = TeacherOutput(logits=load_logits(self.search.path).logits)
             plan = dataclasses.replace(plan, teacher=teacher)
-        others = [r for r in load_results(search) if r.status != "constant" and self.stops_early]
-        pruner = SuccessiveHalving(plan, [other.rung_scores for other in others])
-        trial = TrialContext(search if shares_teacher else run, self.cache, pruner)
-        history: History
-        try:
-            with use_plain_silu(plan.network):
-                history = train_network(plan, run, trial=trial).stages[-1]["history"]
-            result = _score_trial(plan, self.attacks, result)
-        except DivergedError:
-            return result
-        except TrialPrunedError as pruned:
-            history = pruned.history
-            finished = [(r.rung_scores, r.score or 0.0) for r in others if r.status == "ok"]
-            step, score = int(history[-1]["step"]), pruner.estimate_final_score(history, finished)
-            result = dataclasses.replace(
-                result, steps=step, full=False, status="stopped", score=score
-            )
-        entries = get_rung_entries(history, plan.config.steps)
-        return dataclasses.replace(result, rung_scores=[entry[SCORE_TAG] for entry in entries])
+        teacher_run = self.search if shares_teacher else None
+        with use_plain_silu(plan.network):
+            train_network(plan, run, cache=self.cache, teacher_run=teacher_run)

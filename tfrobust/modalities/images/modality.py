@@ -174,7 +174,10 @@ class ImageModality(Modality):
             has_encoder and pretrained.select_encoder_source(splits, options.encoder) is not None
         )
         preset = presets.select_preset(splits.inputs.shape[1:], network, method_class, has_encoder)
-        return dataclasses.replace(preset, teacher="pretrained") if has_encoder else preset
+        if not has_encoder:
+            return preset
+        seconds = pretrained.estimate_seconds_per_image()
+        return dataclasses.replace(preset, teacher="pretrained", labeling_seconds=seconds)
 
     def is_flip_invariant(self, splits: Splits) -> bool:
         return symmetry.is_flip_invariant(splits.inputs, splits.labeled.x, splits.labeled.y)

@@ -1,26 +1,24 @@
 """A teacher that labels the training inputs once, from the features of a pretrained encoder."""
 
 import dataclasses
-import hashlib
+import functools
 import logging
-import sys
-from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from tfrobust.data import Splits
 from tfrobust.data.indexed_array import IndexedArray
-from tfrobust.modalities.images import encoders
+from tfrobust.modalities.images import encoders, feature_cache
 from tfrobust.modalities.images.arrays import read_images_at
 from tfrobust.modalities.images.propagation import fit_feature_classifier
 from tfrobust.training.teachers.base import TeacherContext, TeacherOutput
 from tfrobust.training.teachers.consistency import fit_consistency_teacher
-from tfrobust.utils import files, hardware
+from tfrobust.utils import hardware
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import PathLike
+from tfrobust.utils.progress import create_progress_bar
 
-_CHUNK_SIZE = 256  # images in one cache file
+_CHUNK_SIZE = 128
 _MAX_COMPARISON_LABELS = 1000
 # The encoder's error over the pixels' error is below this on photographs, and above it on digits.
 _MAX_ERROR_RATIO = 0.75
@@ -29,37 +27,24 @@ logger = logging.getLogger(__name__)
 
 
 def extract_features(
-    encoder: encoders.Encoder,
-    images: IndexedArray,
-    pixel_bounds: tuple[float, float],
-    cache_directory: Path | None = None,
+    encoder: encoders.Encoder, images: IndexedArray, pixel_bounds: tuple[float, float]
 ) -> np.ndarray:
-    """Returns the features of `images`, and caches each chunk's under a digest of its content."""
-
-    def get_or_compute(chunk: np.ndarray) -> np.ndarray:
-        if cache_directory is None:
-            return encoder.compute_features(chunk, pixel_bounds)
-        digest = hashlib.sha256(f"{encoder.fingerprint}{pixel_bounds}{chunk.shape}".encode())
-        digest.update(chunk.data)
-        path = cache_directory / f"{digest.hexdigest()[:32]}.npy"
-        if not path.exists():
-            features = encoder.compute_features(chunk, pixel_bounds)
-            with files.write_atomically(path) as partial_path:
-                np.save(partial_path, features)
-        return np.load(path)
-
+    """Returns the features of `images`. A pretrained encoder's are cached."""
+    compute = functools.partial(encoder.compute_features, pixel_bounds=pixel_bounds)
+    if encoder is not encoders.PIXEL_ENCODER:
+        key = f"{encoder.fingerprint}{pixel_bounds}"
+        compute = functools.partial(feature_cache.get_or_compute, key, compute_features=compute)
     chunks = []
-    with tqdm(
-        desc="features",
-        total=len(images),
-        unit="image",
-        mininterval=0.2 if sys.stderr.isatty() else 30,
-        delay=1,
-    ) as progress_bar:
+    with create_progress_bar("features", len(images), "image") as progress_bar:
         for start in range(0, len(images), _CHUNK_SIZE):
-            chunks.append(get_or_compute(images[start : start + _CHUNK_SIZE]))
+            chunks.append(compute(images[start : start + _CHUNK_SIZE]))
             progress_bar.update(len(chunks[-1]))
     return np.concatenate(chunks)
+
+
+def estimate_seconds_per_image() -> float:
+    """Returns the typical time of the default encoder, for the estimate of a run's duration."""
+    return 0.002 if hardware.has_gpu() else 0.05 / len(hardware.list_cores())
 
 
 def _is_encoder_stronger(
@@ -113,11 +98,9 @@ def fit_pretrained_teacher(context: TeacherContext) -> TeacherOutput:
     encoder = encoders.load_encoder(source)
     pixel_max = splits.modality.to_dict()["pixel_max"]
     images = read_images_at(encoder.image_size, splits.inputs, splits.input_paths, pixel_max)
-    cache_directory = context.cache_directory / "features" if context.is_chief else None
 
     def extract_range(indices: slice) -> np.ndarray:
-        x = images.select(indices)
-        return extract_features(encoder, x, _get_pixel_bounds(splits), cache_directory)
+        return extract_features(encoder, images.select(indices), _get_pixel_bounds(splits))
 
     features = extract_range(slice(len(labels)))
     is_auto = context.encoder == "auto"

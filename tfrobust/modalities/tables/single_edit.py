@@ -16,12 +16,16 @@ from tfrobust.evaluation.metrics import get_scored_examples
 from tfrobust.modalities.tables.sparsity import reduce_changes
 from tfrobust.threats import L0, Ball
 from tfrobust.utils.errors import InputError
+from tfrobust.utils.progress import create_progress_bar
 
 # One query costs about (features + _QUERY_OVERHEAD) units, and the audit `_MAX_COST` units.
 _MAX_COST, _QUERY_OVERHEAD = 8e8, 200
 _PLANNING_ROW_COUNT = 100  # The cost of a row is estimated from this many.
 _TARGET_ROW_COUNT = 2500  # The number of values shrinks before the sample falls below it.
 _MAX_VALUE_COUNT, _MAX_THRESHOLD_COUNT = 32, 256
+_PILOT_ROW_COUNT, _CHUNK_ROW_COUNT = 250, 1000
+_COARSE_VALUE_COUNTS, _MAX_MISSED_FRACTION = (2, 6), 0.02
+_REFINED_FRACTION = 0.25  # of the clean margin, which an edit must not leave
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,16 +103,62 @@ def _sample_strata(mask: np.ndarray, strata: np.ndarray, max_count: int, seed: i
     return np.sort(indices[np.argsort(ranks, kind="stable")[:max_count]])
 
 
+def _scan_rows(
+    runner: AttackRunner, edit_threat: L0, indices: np.ndarray, value_count: int, is_coarse: bool
+) -> Sequence[np.ndarray]:
+    """Returns the result of `scan_edits`. A coarse scan refines only the cells near a flip."""
+    x, labels = runner.read_inputs(indices), runner.predictions[indices]
+    problem = runner.context.engine.create_row_problem(edit_threat, x, labels)
+    min_margins = (
+        _REFINED_FRACTION * runner.get_clean_margins()[indices, None] if is_coarse else -np.inf
+    )
+    key = ["single edit", value_count, is_coarse, *edit_threat.get_cache_key(), x, labels]
+    return runner.context.cache.get_or_compute(
+        key, lambda: scan_edits(problem, x, problem.editable_mask, value_count, min_margins)
+    )
+
+
+def _scan_with_pilot(
+    runner: AttackRunner, edit_threat: L0, indices: np.ndarray, value_count: int
+) -> list[np.ndarray]:
+    """Scans a random pilot sample fully, and the other rows by the coarsest scan that equals it.
+
+    Two scans are equal if they flip the same rows, and nearly the same cells.
+    """
+    order = np.random.default_rng(runner.context.seed).permutation(len(indices))
+    pilot, others = np.split(indices[order], [_PILOT_ROW_COUNT])
+    parts = [_scan_rows(runner, edit_threat, pilot, value_count, False)]
+    is_smooth = runner.context.engine.capabilities.has_gradients
+    expected = parts[0][0] > 0
+
+    def equals_pilot(count: int) -> bool:
+        missed = expected & (_scan_rows(runner, edit_threat, pilot, count, True)[0] <= 0)
+        is_row_missed = expected.any(1) & (missed == expected).all(1)
+        return not is_row_missed.any() and missed.sum() <= _MAX_MISSED_FRACTION * expected.sum()
+
+    counts = [c for c in _COARSE_VALUE_COUNTS if c < value_count and is_smooth and len(others)]
+    coarse_count = next(filter(equals_pilot, counts), None)
+    with create_progress_bar(
+        "single edits", len(others), "row", runner.context.shows_progress
+    ) as bar:
+        for start in range(0, len(others), _CHUNK_ROW_COUNT):
+            chunk = others[start : start + _CHUNK_ROW_COUNT]
+            parts.append(
+                _scan_rows(
+                    runner, edit_threat, chunk, coarse_count or value_count, bool(coarse_count)
+                )
+            )
+            bar.update(len(chunk))
+    return [np.concatenate(arrays)[np.argsort(order)] for arrays in zip(*parts, strict=True)]
+
+
 def _find_flipping_columns(
     runner: AttackRunner, edit_threat: L0, indices: np.ndarray, value_count: int
 ) -> np.ndarray:
     """Returns a (rows, features) mask that is true at the first feature of each such column."""
     x, labels = runner.read_inputs(indices), runner.predictions[indices]
     problem = runner.context.engine.create_row_problem(edit_threat, x, labels)
-    key = ["single edit", value_count, *edit_threat.get_cache_key(), x, labels]
-    margins, values = runner.context.cache.get_or_compute(
-        key, lambda: scan_edits(problem, x, problem.editable_mask, value_count)
-    )
+    margins, values = _scan_with_pilot(runner, edit_threat, indices, value_count)
     flip_mask = problem.reduce_to_columns(margins > 0)
     if isinstance(runner.threat, L0):  # The audit and the attacks share their single edits.
         margins = np.where(

@@ -15,6 +15,7 @@ from tfrobust.data.options import SourceOptions
 from tfrobust.data.raw_split import RawSplit
 from tfrobust.data.schema import Schema
 from tfrobust.data.split_names import TEST
+from tfrobust.utils.paths import is_source_path
 
 _TEXT_SUFFIXES = {".csv", ".tsv", ".txt", ".data", ".dat", ".test"}
 
@@ -61,7 +62,7 @@ def select_cells(
     columns = {normalize_name(name): name for name in frame.columns}
     found = [columns.get(normalize_name(n)) or find_column(n, frame.columns, flag) for n in names]
     frame = frame[found].set_axis(names, axis=1)
-    path = Path(str(options.data)).expanduser() if sources.is_path(options.data) else None
+    path = Path(str(options.data)).expanduser() if is_source_path(options.data) else None
     if path is None or _TEXT_SUFFIXES.isdisjoint(map(str.lower, path.suffixes)):
         return frame
     text_names = [name for name, values in categories.items() if str in map(type, values)]

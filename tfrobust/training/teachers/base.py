@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 from typing import Protocol
 
 import keras
@@ -21,7 +20,6 @@ class TeacherContext:
     Attributes:
         stage: The consistency teacher's stage, on an untrained network.
         fit_stage: Trains a stage, with checkpoints, summaries and a record in the report.
-        cache_directory: Where `features/` may be kept; only the chief may write there.
     """
 
     splits: Splits
@@ -30,8 +28,6 @@ class TeacherContext:
     encoder: PathLike
     stage: Stage
     fit_stage: Callable[[Stage], None]
-    cache_directory: Path
-    is_chief: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
