@@ -1,7 +1,8 @@
 """Evaluation time, compared with the reference AutoAttack on the same weights in PyTorch."""
 
-import functools
+import os
 
+import commands
 import keras
 import numpy as np
 import timing
@@ -16,7 +17,10 @@ import tfrobust
 
 MODEL = flags.DEFINE_string("model", None, "A robust .keras classifier of --data's test images.")
 NORM = flags.DEFINE_enum("norm", "Linf", ["Linf", "L2"], "The threat's norm.")
-EXAMPLES = flags.DEFINE_integer("examples", 250, "The number of test images.")
+EXAMPLES = flags.DEFINE_integer("examples", 1000, "The number of test images.")
+SLOW_EXAMPLES = flags.DEFINE_integer(
+    "slow_examples", None, "A smaller number for the reference and standard, whose time is linear."
+)
 
 
 def run_reference_attack(
@@ -30,49 +34,42 @@ def run_reference_attack(
     return (torch_network(x_adv.to(DEVICE)).argmax(1) == labels).double().mean().item()
 
 
-def _run_tfrobust_attack(
-    network: keras.Model, x: np.ndarray, y: np.ndarray, attacks: str
-) -> float | None:
-    """The suites include their self-checks. Curves are omitted, as in the reference."""
-    threat, self_check = (
-        getattr(tfrobust, NORM.value)(EPSILON.value),
-        attacks in ("standard", "quick"),
-    )
-    report = tfrobust.evaluate(
-        network, (x, y), threat, attacks, radii=(), gammas=(), self_check=self_check
-    )
-    return report.robust_accuracy
-
-
-def _compare_attacks(attack_name: str, suite_names: list[str]) -> None:
+def _load_test_images(count: int) -> tuple[np.ndarray, ...]:
     if MODEL.value is None:
         raise flags.ValidationError("This part needs --model.")
-    x, y = (values[: EXAMPLES.value] for values in workloads.load_images("test"))
-    implementations = {
-        f"pyautoattack {attack_name}": functools.partial(
-            run_reference_attack, epsilon=EPSILON.value, attack_name=attack_name
-        )
-    }
-    implementations |= {
-        f"tfrobust {name}": functools.partial(_run_tfrobust_attack, attacks=name)
-        for name in suite_names
-    }
-    print(f"\nEvaluation of {len(y):,} images")
-    times = []
-    for name, function in implementations.items():
-        network = tfrobust.networks.load(MODEL.value)  # Each timing includes tracing.
-        seconds, robust = timing.measure_seconds(functools.partial(function, network, x, y))
-        times.append(seconds)
-        print(
-            f"  {name:34}{seconds:10.0f} s {times[0] / seconds:8.2f}   {robust:.1%} robust",
-            flush=True,
-        )
+    return tuple(values[:count] for values in workloads.load_images("test"))
 
 
 def benchmark_suites() -> None:
-    _compare_attacks("", ["standard", "quick"])
+    """tfrobust's time is that of the whole command, and the reference's that of its attack."""
+    count, slow_count = EXAMPLES.value, SLOW_EXAMPLES.value or EXAMPLES.value
+    x, y = _load_test_images(slow_count)
+    command = [
+        "evaluate",
+        f"--model={os.path.abspath(MODEL.value)}",
+        f"--norm={NORM.value.lower()}",
+    ]
+    command += [f"--data={os.path.abspath(workloads.DATA.value)}", f"--epsilon={EPSILON.value}"]
+    network = tfrobust.networks.load(MODEL.value)
+    seconds, robust = timing.measure_seconds(
+        lambda: run_reference_attack(network, x, y, EPSILON.value)
+    )
+    print(f"\nThe reference on {slow_count:,} images: {seconds:.0f} s, {robust:.1%} robust")
+    for n in sorted({count, slow_count}):
+        our_seconds, figures = commands.time_command(commands.ROOT, [*command, f"--examples=:{n}"])
+        ratio = seconds * n / slow_count / our_seconds
+        print(f"  {f'quick on {n:,}':24}{our_seconds:8.1f} s {ratio:8.2f}  {figures}", flush=True)
+    commands.compare_with_release(
+        f"standard on {slow_count:,}", [*command, "--attacks=standard", f"--examples=:{slow_count}"]
+    )
 
 
 def benchmark_attacks() -> None:
-    for attack_name in ("apgd-ce", "apgd-t", "fab-t", "square"):
-        _compare_attacks(attack_name, [attack_name])
+    x, y = _load_test_images(SLOW_EXAMPLES.value or EXAMPLES.value)
+    network = tfrobust.networks.load(MODEL.value)
+    threat = getattr(tfrobust, NORM.value)(EPSILON.value)
+    print(f"\nRobust accuracy on {len(y):,} images, under ours and under the reference's")
+    for name in ("apgd-ce", "apgd-t", "fab-t", "square"):
+        report = tfrobust.evaluate(network, (x, y), threat, name, radii=(), self_check=False)
+        expected = run_reference_attack(network, x, y, EPSILON.value, name)
+        print(f"  {name:24}{report.robust_accuracy:8.1%}{expected:8.1%}", flush=True)

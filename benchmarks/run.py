@@ -2,6 +2,7 @@
 
 import tfrobust  # noqa: F401, I001  (It sets TensorFlow's defaults, so it comes first.)
 import cifar10
+import commands
 import latency
 import robust_accuracy
 import steps
@@ -13,6 +14,7 @@ BENCHMARKS = {
     "fit": steps.benchmark_fit,
     "ssdrl": steps.benchmark_ssdrl,
     "waits": latency.run_benchmark,
+    "commands": commands.run_benchmark,
     "race": time_to_accuracy.run_benchmark,
     "verdicts": robust_accuracy.benchmark_suites,
     "attacks": robust_accuracy.benchmark_attacks,

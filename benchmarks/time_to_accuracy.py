@@ -1,5 +1,6 @@
 """Wall time to the accuracy that PASS in PyTorch reaches, on 1,000 labels."""
 
+import functools
 import math
 import tempfile
 
@@ -17,7 +18,7 @@ import tfrobust
 from tfrobust.utils import hardware
 
 PEER_STEPS = flags.DEFINE_integer("peer_steps", 4000, "Training steps of PASS in PyTorch.")
-OUR_STEPS = flags.DEFINE_integer("our_steps", 260, "--steps of the default method.")
+OUR_STEPS = flags.DEFINE_list("our_steps", "300,400,550,750", "The --steps to try, in order.")
 PEER_COMPILES = flags.DEFINE_bool("peer_compiles", False, "Use torch.compile.")
 LABEL_COUNT, TEST_COUNT = 1000, 2000
 
@@ -53,7 +54,7 @@ def _train_pytorch(network: keras.Model, x: np.ndarray, y: np.ndarray) -> keras.
 
 
 def _train_tfrobust(
-    x: np.ndarray, y: np.ndarray, test: tuple[np.ndarray, np.ndarray]
+    x: np.ndarray, y: np.ndarray, test: tuple[np.ndarray, np.ndarray], steps: int
 ) -> keras.Model:
     with tempfile.TemporaryDirectory() as directory:
         tfrobust.train(
@@ -61,31 +62,43 @@ def _train_tfrobust(
             unlabeled=x[LABEL_COUNT:],
             test=test,
             epsilon=EPSILON.value,
-            steps=OUR_STEPS.value,
+            steps=steps,
             attacks="none",
             run_dir=directory,
         )
         return tfrobust.networks.load(f"{directory}/model.keras")
 
 
+def _measure_accuracies(network: keras.Model, data: tuple[np.ndarray, ...]) -> np.ndarray:
+    threat = tfrobust.Linf(EPSILON.value)
+    report = tfrobust.evaluate(network, data, threat, radii=(), gammas=(), progress=False)
+    return np.array([report.clean_accuracy, report.robust_accuracy])
+
+
 def run_benchmark() -> None:
+    """Our length is the first that reaches the peer's accuracies on held-out training images."""
     x, y = workloads.load_images("train")
+    development = x[-TEST_COUNT:], y[-TEST_COUNT:]
+    x, y = x[:-TEST_COUNT], y[:-TEST_COUNT]
     test = tuple(part[:TEST_COUNT] for part in workloads.load_images("test"))
     torch.manual_seed(0)
     keras.utils.set_random_seed(0)
     untrained = tfrobust.networks.build("convnet", x[:5000], 10)
-    implementations = {
-        "tfrobust": lambda: _train_tfrobust(x, y, test),
-        "PASS in PyTorch": lambda: _train_pytorch(untrained, x, y),
-    }
-    print(f"\nTraining on {LABEL_COUNT:,} labels; quick on {TEST_COUNT:,} test images")
-    times = []
-    for name, function in implementations.items():
-        seconds, network = timing.measure_seconds(function)
-        times.append(seconds)
-        report = tfrobust.evaluate(network, test, tfrobust.Linf(EPSILON.value), radii=(), gammas=())
-        print(
-            f"  {name:34}{seconds:10.0f} s {seconds / times[0]:8.2f}"
-            f"   {report.clean_accuracy:.1%} clean, {report.robust_accuracy:.1%} robust",
-            flush=True,
-        )
+
+    def print_row(name: str, seconds: float, accuracies: np.ndarray) -> None:
+        figures = "{:.1%} clean, {:.1%} robust".format(*accuracies)
+        print(f"  {name:40}{seconds:8.0f} s {peer_seconds / seconds:8.2f}   {figures}", flush=True)
+
+    print(f"\nTraining on {LABEL_COUNT:,} labels; quick on {TEST_COUNT:,} images")
+    peer_seconds, peer = timing.measure_seconds(lambda: _train_pytorch(untrained, x, y))
+    target = _measure_accuracies(peer, development)
+    print_row("PASS in PyTorch, development", peer_seconds, target)
+    for steps in map(int, OUR_STEPS.value):
+        train = functools.partial(_train_tfrobust, x, y, development, steps)
+        seconds, network = timing.measure_seconds(train)
+        accuracies = _measure_accuracies(network, development)
+        print_row(f"tfrobust, {steps} steps, development", seconds, accuracies)
+        if np.all(accuracies >= target):
+            break
+    print_row("PASS in PyTorch, test", peer_seconds, _measure_accuracies(peer, test))
+    print_row(f"tfrobust, {steps} steps, test", seconds, _measure_accuracies(network, test))

@@ -51,7 +51,7 @@ def skip_checks(monkeypatch):
 @pytest.fixture
 def skip_verification(monkeypatch):
     """Skips bound propagation, and the attacks on a sample of the verified examples."""
-    monkeypatch.setattr(verification, "verify_predictions", lambda _: verification.Verification())
+    monkeypatch.setattr(verification, "verify_predictions", lambda *_: verification.Verification())
 
 
 @pytest.fixture

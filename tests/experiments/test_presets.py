@@ -17,6 +17,7 @@ from tfrobust.utils import hardware
 
 PRESETS = image_presets.PRESETS | {
     "rows": table_presets.PRESETS["rows"],
+    "mlp_rows": table_presets.PRESETS["mlp_student"],
     "certified_rows": table_presets.PRESETS["certified"],
 }
 
@@ -56,12 +57,17 @@ def test_the_preset_follows_from_the_encoder_and_the_method():
     ("method_class", "name"),
     [(methods.SelfTraining, "rows"), (methods.Certified, "certified_rows")],
 )
-def test_the_preset_of_rows_follows_from_the_method_alone(method_class, name, row_splits):
+def test_a_users_network_for_rows_gets_the_long_preset(method_class, name, row_splits):
     network = build_batch_norm_network((4,), keras.layers.Dense(4))
     assert (
         row_splits.modality.select_preset(row_splits, TrainOptions(), method_class, network)
         is PRESETS[name]
     )
+
+
+def test_more_labels_give_the_student_of_rows_more_steps():
+    presets = [table_presets.select_preset(n, None, methods.SelfTraining) for n in (999, 1000)]
+    assert [preset.max_steps for preset in presets] == [600, 1200]
 
 
 @pytest.mark.parametrize(
@@ -89,8 +95,9 @@ def row_splits(splits):
 
 EXPECTED_FLAGS = {
     "rows": "network=mlp steps=3000 teacher=trees beta=1.0 overshoot=1.1",
+    "mlp_rows": "network=mlp steps=600 optimizer=muon learning_rate=0.016 overshoot=1.1",
     "images": "network=convnet learning_rate=0.002 labeled_batch=8 crop=0.0 beta=0.0",
-    "convnet_student": "steps=1600 teacher_steps=2400 optimizer=muon attack_steps=3 overshoot=1.2",
+    "convnet_student": "steps=1400 teacher_steps=1200 optimizer=muon attack_steps=2 overshoot=1.2",
     "small_images": "network=mlp beta=0.0",
     "photographs": "network=photo optimizer=muon attack_steps=1 crop=0.125",
     "certified": "network=certified teacher_steps=6000",
@@ -117,7 +124,8 @@ def test_each_preset_resolves_to_its_expected_flags(preset, splits, row_splits):
 @pytest.mark.parametrize(
     ("heading", "preset"),
     [
-        ("Rows", "rows"),
+        ("Rows", "mlp_rows"),
+        ("Other rows", "rows"),
         ("Convnet", "convnet_student"),
         ("Photo", "photographs"),
         ("Deep", "deep_cpu"),
@@ -136,7 +144,7 @@ def test_each_preset_resolves_to_its_column_in_the_manual(heading, preset, split
     }
     expected = {f"{name}={cell}" for name, cell in cells.items() if not cell.startswith("no")}
     options = {"method": "certified"} if preset == "certified" else {}
-    actual = resolve_flags(row_splits if preset == "rows" else splits, preset, **options)
+    actual = resolve_flags(row_splits if preset.endswith("rows") else splits, preset, **options)
     if PRESETS[preset].crop_example_limit < len(splits.inputs):
         expected.remove(f"crop={PRESETS[preset].crop}")  # These splits are too large for a shift.
     assert len(expected) >= 7
@@ -154,7 +162,7 @@ def test_requested_options_a_short_schedule_and_a_users_network_change_the_defau
     assert {"beta=2", "averaging=0"} <= resolve_flags(row_splits, "rows", beta=2, averaging=0)
     assert "beta=6.0" in resolve_flags(row_splits, "rows", attacked_class="1")
     assert {"learning_rate=0.005", "overshoot=1.0"} <= resolve_flags(splits, "images", steps=500)
-    expected = {"learning_rate=0.016", "attack_steps=1"}
+    expected = {"learning_rate=0.016", "attack_steps=2"}
     assert expected <= resolve_flags(splits, "convnet_student", steps=500)
     assert {"learning_rate=0.001", "optimizer=adam"} <= resolve_flags(splits, "deep_cpu", False)
     assert {"labeled_batch=128", "steps=742"} <= resolve_flags(splits, "images", method="pgd")

@@ -17,7 +17,7 @@ from tfrobust.utils.errors import InputError
 _MIN_MARGIN = 1e-4  # Closer logits could tie after a softmax or a sigmoid.
 _MAX_BATCH_ELEMENTS = 2**23  # activations of one batch, summed over the nodes
 # In multiply-accumulates: CROWN's limit for one example, and the work on one group of examples.
-_MAX_EXAMPLE_COST, _GROUP_COST = 2e9, 8e9
+MAX_EXAMPLE_COST, _GROUP_COST = 2e9, 8e9
 _FIRST_GROUP_SIZE, _MIN_VERIFIED_FRACTION = 4, 0.25
 
 
@@ -47,7 +47,9 @@ class Verifier:
     def supports_threat(threat: Threat) -> bool:
         return type(threat) in (Linf, L2)
 
-    def verify(self, x: np.ndarray, labels: np.ndarray, threat: Threat) -> np.ndarray:
+    def verify(
+        self, x: np.ndarray, labels: np.ndarray, threat: Threat, max_cost: float = MAX_EXAMPLE_COST
+    ) -> np.ndarray:
         """Returns a mask of the examples that are proved robust. The others may be robust too.
 
         Intervals come first. What they leave goes to CROWN, first on the interval bounds of the
@@ -59,6 +61,7 @@ class Verifier:
             x: Inputs, as `threat.convert_inputs` takes them.
             labels: Class indices.
             threat: `Linf` or `L2`.
+            max_cost: CROWN skips an example that needs more multiply-accumulates.
         """
         if not self.supports_threat(threat):
             raise InputError(f"Bounds need the threat Linf or L2; got {threat!r}.")
@@ -67,8 +70,8 @@ class Verifier:
         with hardware.disable_tf32():
             run = _Verification(self._model, x, np.asarray(labels), threat)
             run.apply_intervals()
-            run.apply_crown(refine=False)
-            run.apply_crown(refine=True)
+            run.apply_crown(max_cost, refine=False)
+            run.apply_crown(max_cost, refine=True)
         return run.margins > _MIN_MARGIN
 
 
@@ -117,10 +120,10 @@ class _Verification:
             for refine, costs in self._costs.items():
                 costs[batch] = crown.estimate_costs(self._graph, intervals, refine)
 
-    def apply_crown(self, refine: bool) -> None:
+    def apply_crown(self, max_cost: float, refine: bool) -> None:
         costs = self._costs[refine]
         is_open = np.isfinite(self.margins) & (self.margins <= _MIN_MARGIN)
-        indices = np.flatnonzero(is_open & (costs <= _MAX_EXAMPLE_COST))
+        indices = np.flatnonzero(is_open & (costs <= max_cost))
         if not len(indices):
             return
         shortfalls = -self.margins[indices] / (self._clean_margins[indices] + _MIN_MARGIN)

@@ -44,6 +44,7 @@ from tfrobust.utils.fields import get_option_specs, get_option_values
 logger = logging.getLogger(__name__)
 
 _TRAINING_SAMPLE_COUNT, _MIN_FIT_COUNT = 500, 20  # The latter can show more than chance.
+_DEMO_STEPS, _DEMO_TEACHER_STEPS = 270, 450
 _MIN_SERIOUS_STEPS = 200  # A shorter run is a smoke test, and may well end constant.
 _LEAKED_TEST_SET = (
     "Every test example is a copy of a training example, or in the group of one, so the figures "
@@ -82,8 +83,13 @@ def train(options: TrainOptions) -> Report:
         The report on the test examples, which is also written to `report.json`.
     """
     if named.is_demo(options.data) and options.method in (None, "self_training"):
-        compare = options.compare is not False
-        options = dataclasses.replace(options, steps=options.steps or 500, compare=compare)
+        if options.steps is None:
+            is_consistency = options.teacher in (None, "consistency")
+            teacher_steps = options.teacher_steps or (
+                _DEMO_TEACHER_STEPS if is_consistency else None
+            )
+            options = dataclasses.replace(options, steps=_DEMO_STEPS, teacher_steps=teacher_steps)
+        options = dataclasses.replace(options, compare=options.compare is not False)
     with networks.preserve_output_activations(options.network, options.teacher):
         plan = resolve_plan(options)
         validate_report_options(options, plan.threat)

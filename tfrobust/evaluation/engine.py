@@ -95,7 +95,7 @@ class Engine:
         )
         self._traces = TraceCache(self.strategy, uses_xla)
         value_count = 1_600_000 if hardware.has_gpu() else 200_000
-        self.batch_size = 2 ** int(math.log2(np.clip(value_count // sample[0].size, 8, 1024)))
+        self.batch_size = 2 ** int(math.log2(np.clip(value_count // sample[0].size, 8, 2048)))
         self.batch_size //= GRADIENT_DRAW_COUNT if self.is_stochastic else 1
 
     @property

@@ -160,7 +160,7 @@ def _compute_report(
         runner, labels = AttackRunner(context, runner.x.select(indices), threat), labels[indices]
     runs_checks = runs_checks and bool(suite.rounds)
 
-    verified, unsupported_layer = verification.verify_predictions(runner)
+    verified, unsupported_layer = verification.verify_predictions(runner, suite)
     verified_mask = np.zeros(len(labels), bool) if verified is None else verified
     uses_bpda = runs_checks and checks.needs_bpda(runner)
     diagnostics += run_attacks(runner, labels, suite, uses_bpda, verified_mask)

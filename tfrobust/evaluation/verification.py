@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrobust.bounds import UnsupportedLayerError, Verifier
+from tfrobust.bounds.verifier import MAX_EXAMPLE_COST
 from tfrobust.evaluation import suites
 from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.utils.errors import RunError, format_names
 from tfrobust.utils.progress import create_progress_bar
 
 _CHECK_SAMPLE_SIZE = 16
+_QUICK_EXAMPLE_COST = 2e8  # multiply-accumulates; a costlier proof would outlast the attacks
 _MAX_CHUNK_VALUE_COUNT = 2**19
 
 
@@ -20,7 +22,7 @@ class Verification(NamedTuple):
     unsupported_layer: str | None = None
 
 
-def verify_predictions(runner: AttackRunner) -> Verification:
+def verify_predictions(runner: AttackRunner, suite: suites.Suite) -> Verification:
     """Bounds the examples chunk by chunk, and stops after a chunk of which none is verified."""
     context, threat = runner.context, runner.threat
     if not Verifier.supports_threat(threat) or context.engine.capabilities.gradients != "exact":
@@ -30,10 +32,14 @@ def verify_predictions(runner: AttackRunner) -> Verification:
     except UnsupportedLayerError as error:
         return Verification(unsupported_layer=error.layer_name)
 
+    max_cost = MAX_EXAMPLE_COST if suite.name in ("standard", "none") else _QUICK_EXAMPLE_COST
+
     def verify_examples(indices: np.ndarray) -> np.ndarray:
         x, labels = runner.read_inputs(indices), runner.predictions[indices]
-        key = ["verify", *threat.get_cache_key(), x, labels]
-        return context.cache.get_or_compute(key, lambda: [verifier.verify(x, labels, threat)])[0]
+        key = ["verify", max_cost, *threat.get_cache_key(), x, labels]
+        return context.cache.get_or_compute(
+            key, lambda: [verifier.verify(x, labels, threat, max_cost)]
+        )[0]
 
     mask = np.zeros(len(runner.x), bool)
     chunk_size = max(_MAX_CHUNK_VALUE_COUNT // context.engine.sample[0].size, 16)

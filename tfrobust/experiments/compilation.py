@@ -13,8 +13,10 @@ from tfrobust.training.optimizers import create_optimizer
 from tfrobust.training.option_variables import OptionVariables, list_variable_options
 from tfrobust.training.stage import Stage
 from tfrobust.utils import hardware
+from tfrobust.utils.layer_utils import is_perceptron
 
-_MIN_GPU_XLA_STEPS, _MIN_CPU_XLA_STEPS = 400, 1500  # Fewer do not repay the compilation.
+# Fewer steps do not repay the compilation. On a CPU, it gains little in a perceptron's step.
+_MIN_XLA_STEPS, _MIN_PERCEPTRON_XLA_STEPS = 400, 1500
 
 
 class CompiledStage(NamedTuple):
@@ -44,11 +46,12 @@ def compile_stage(plan: Plan, stage: Stage, batches: tf.data.Dataset) -> Compile
             config.optimizer,
             stage.learning_rate,
             config.weight_decay,
-            config.schedule,
+            stage.schedule,
             stage.steps,
             config.decay_at,
         )
-        min_steps = _MIN_GPU_XLA_STEPS if hardware.has_gpu() else _MIN_CPU_XLA_STEPS
+        is_cpu_perceptron = is_perceptron(stage.network) and not hardware.has_gpu()
+        min_steps = _MIN_PERCEPTRON_XLA_STEPS if is_cpu_perceptron else _MIN_XLA_STEPS
         automatic = "auto" if stage.steps >= min_steps else False
         model.compile(optimizer, jit_compile=automatic if jit_compile is None else jit_compile)
     model.prepare(batches)

@@ -59,7 +59,7 @@ class TrainingOptions(ValidatedOptions):
     decay_at: NumberList = define_option(
         "0.4,0.8",
         "Fractions of the steps at which the step schedule divides the rate by ten. The linear "
-        "schedule decays from the last one.",
+        "and trapezoid schedules decay from the last one.",
     )
     ramp: float | None = define_option(
         None, "The fraction of the steps over which the radius grows from zero.", low=0, high=1

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 
 from tfrobust import methods
 from tfrobust.data import Augmentation
@@ -38,6 +37,7 @@ def _create_stage(plan: Plan, name: str, method: methods.Method) -> Stage:
         method=method,
         steps=config.steps,
         learning_rate=config.learning_rate,
+        schedule=config.schedule,
         pool=plan.splits.pool,
         batch_sizes=(config.labeled_batch, config.unlabeled_batch * method.uses_unlabeled),
         augmentation=modality.create_augmentation(config.preset, config.crop, config.flip),
@@ -47,14 +47,15 @@ def _create_stage(plan: Plan, name: str, method: methods.Method) -> Stage:
 
 def _create_teacher_stage(plan: Plan) -> Stage:
     distortion = plan.splits.modality.scale_distortion(plan.config.preset.distortion)
-    method = methods.Consistency(plan.threat.ball, distortion)
+    method = methods.Consistency(plan.threat.ball, distortion, plan.config.preset.teacher_threshold)
     config, stage = plan.config, _create_stage(plan, "teacher", method)
-    batch_size = math.ceil(sum(stage.batch_sizes) * config.preset.teacher_batch_ratio)
+    batch_size = sum(stage.batch_sizes)
     labeled_size = max(int(batch_size * config.preset.teacher_labeled_fraction), 1)
     return dataclasses.replace(
         stage,
         steps=config.teacher_steps,
         learning_rate=config.teacher_learning_rate,
+        schedule=config.preset.teacher_schedule or config.schedule,
         pool=plan.splits.inputs,
         batch_sizes=(labeled_size, batch_size - labeled_size),
         augmentation=stage.augmentation

@@ -116,7 +116,7 @@ class BallMethod(Method):
     step_size: float | None = define_option(
         None,
         "Size of an attack step, as a fraction of the radius. Default: 1.75 / attack_steps, and "
-        "at least 1/4.",
+        "at least 1/4; for self_training with two steps and β = 0, 1.43 and then 0.65.",
         low=0,
     )
 

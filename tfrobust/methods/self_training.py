@@ -13,8 +13,13 @@ from tfrobust.methods.batch import Batch, Network, Term
 from tfrobust.methods.trades import BETA_HELP, Trades
 from tfrobust.networks.outputs import OutputFormat, call_model
 from tfrobust.networks.snapshot import Snapshot
+from tfrobust.threats import ascent
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import define_option
+
+# Of the two-step attack, as fractions of the radius. With two steps of equal size, a network can
+# learn to withstand those alone, and lose all robustness at a large radius.
+_START_SCALE, _STEP_SIZES = 0.5, (1.43, 0.65)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +99,23 @@ class SelfTraining(TeacherMethod, Trades):
             batch, epsilon_multiplier=self.overshoot * batch.epsilon_multiplier
         )
         attack = self.maximize_divergence if self.beta else self.run_pgd_attack
+        has_default_steps = self.attack_steps == len(_STEP_SIZES) and self.step_size is None
+        if has_default_steps and not self.beta and self.threat.is_continuous:
+            attack = self._run_two_step_attack
         return attack(network, batch, losses.predict_classes(targets)), targets
+
+    def _run_two_step_attack(self, network: Network, batch: Batch, labels: tf.Tensor) -> tf.Tensor:
+        region = self.threat.create_region(batch.x, self.get_epsilon_multiplier(batch, labels))
+        delta, _ = ascent.run_ascent(
+            lambda d: (losses.compute_log_odds(network(region.add_perturbation(d)), labels), ()),
+            _START_SCALE * region.sample_start(batch.rng.fold_in("start")),
+            len(_STEP_SIZES),
+            lambda t, current, _: (
+                region.take_step(t, current.delta, current.gradient, tf.gather(_STEP_SIZES, t)),
+                (),
+            ),
+        )
+        return region.apply_perturbation(delta)
 
     def compute_loss_terms(self, network: Network, batch: Batch, result: Any) -> dict[str, Term]:
         x_adv, targets = result

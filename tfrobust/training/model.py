@@ -18,6 +18,7 @@ from tfrobust.networks.outputs import OutputFormat
 from tfrobust.networks.precision import use_precision
 from tfrobust.networks.snapshot import preserve_weights
 from tfrobust.training import inputs, replicas, weights_file
+from tfrobust.training.muon import Muon
 from tfrobust.training.option_variables import OptionVariables
 from tfrobust.training.state import RunningMeans, TrainingState
 from tfrobust.training.stateless_network import StatelessNetwork
@@ -190,9 +191,17 @@ class RobustModel(keras.Model):
             )
         gradients, updates, means = compute_gradients(data)
         gradients = replicas.aggregate_gradients(gradients, self.optimizer)
-        self.optimizer.apply(gradients, self.network.trainable_weights)
         logs = replicas.sum_over_replicas(means)
-        self.state.finish_step(updates, logs.pop(PSEUDO_LABELS, None))
+
+        def update_variables(gradients: Any, updates: Any, fractions: tf.Tensor | None) -> None:
+            self.optimizer.apply(gradients, self.network.trainable_weights)
+            self.state.finish_step(updates, fractions)
+
+        # On a CPU, XLA slows convolutions, but halves the time of Muon's passes over the weights.
+        is_fused = self._requested_xla == "auto" and isinstance(self.optimizer, Muon)
+        if is_fused and not (self.uses_xla or is_replicated):
+            update_variables = tf.function(update_variables, jit_compile=True, autograph=False)
+        update_variables(gradients, updates, logs.pop(PSEUDO_LABELS, None))
         return logs
 
     def _create_shard(self, data: dict[str, tf.Tensor]) -> Batch:

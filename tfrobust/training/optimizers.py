@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfrobust.training.muon import Muon
 
 OPTIMIZERS = ("adam", "muon", "sgd")
-SCHEDULES = ("cosine", "step", "linear")
+SCHEDULES = ("cosine", "step", "linear", "trapezoid")
 
 
 class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
@@ -22,10 +22,11 @@ class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
             return self.peak_rate * 0.1 ** sum(
                 tf.cast(progress >= fraction, tf.float32) for fraction in self.decay_at
             )
-        if self.kind == "linear":
-            return self.peak_rate * tf.minimum((1 - progress) / (1 - self.decay_at[-1]), 1.0)
+        decay = tf.minimum((1 - progress) / (1 - (self.decay_at or [0.0])[-1]), 1.0)
+        if self.kind == "cosine":
+            decay = (1 + tf.cos(3.14159265 * progress)) / 2
         warmup_factor = tf.minimum((progress + 1 / self.steps) / 0.03, 1.0)
-        return self.peak_rate * warmup_factor * (1 + tf.cos(3.14159265 * progress)) / 2
+        return self.peak_rate * decay * (1.0 if self.kind == "linear" else warmup_factor)
 
 
 class _L2PenaltySgd(keras.optimizers.SGD):
@@ -52,6 +53,7 @@ def create_optimizer(
 
     `cosine` warms up over 3% of the steps. `step` divides the rate by ten at each fraction in
     `decay_at`. `linear` holds it until the last of those fractions, and then decays to zero.
+    `trapezoid` is `linear` with the warm-up of `cosine`.
     """
     rate = _Schedule(schedule, learning_rate, steps, decay_at)
     if name == "sgd":

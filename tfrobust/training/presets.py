@@ -41,7 +41,8 @@ class Preset:
         teacher_preset: If set, the consistency teacher has that preset's network and schedule.
         baseline_preset: If set, it replaces this preset for a method without a teacher.
         teacher_step_ratio: The consistency teacher's steps over the student's.
-        teacher_batch_ratio: Likewise for the size of its batch.
+        teacher_schedule: If set, it replaces `--schedule` for that teacher.
+        teacher_threshold: The least confidence of that teacher's pseudo-labels.
         teacher_labeled_fraction: The labeled part of that teacher's batch.
         distortion: That teacher's strong augmentation. `jitter` is in standard deviations.
     """
@@ -69,7 +70,8 @@ class Preset:
     teacher_preset: "Preset | None" = None
     baseline_preset: "Preset | None" = None
     teacher_step_ratio: float = 1.5
-    teacher_batch_ratio: float = 1.0
+    teacher_schedule: str | None = None
+    teacher_threshold: float = 0.9
     teacher_labeled_fraction: float = 1 / 4
     distortion: Augmentation = Augmentation()
 

@@ -28,6 +28,7 @@ class Stage:
     method: Method
     steps: int
     learning_rate: float
+    schedule: str
     pool: IndexedArray
     teacher_logits: np.ndarray | None = None
     batch_sizes: tuple[int, int]

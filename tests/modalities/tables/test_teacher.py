@@ -5,51 +5,26 @@ import pandas as pd
 import pytest
 from sklearn import datasets, metrics
 
-from tfrobust import Linf, methods, networks
-from tfrobust.data import Augmentation, DataOptions, load_splits
+from tfrobust.data import DataOptions, load_splits
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.modalities.tables import ensemble
 from tfrobust.modalities.tables.teacher import fit_tree_teacher
-from tfrobust.training.stage import Stage
 from tfrobust.training.teachers import TeacherContext
 
 
-def fit_teacher(directory, steps=1, **options):
+def fit_teacher(**options):
     """Returns the teacher's output, and the splits whose inputs it labeled."""
-    splits, ball = load_splits(DataOptions(**options)), Linf(0.1, bounds=None)
-    stage = Stage(
-        name="teacher",
-        network=networks.build("mlp", splits.inputs[:], len(splits.schema.classes)),
-        method=methods.Consistency(ball, Augmentation(jitter=0.1)),
-        steps=steps,
-        learning_rate=0.002,
-        pool=splits.pool,
-        batch_sizes=(8, 24),
-        augmentation=None,
-        averaging=0.9,
-    )
-    initial_weights = stage.network.get_weights()
-    context = TeacherContext(
-        splits=splits,
-        ball=ball,
-        seed=0,
-        encoder="",
-        stage=stage,
-        fit_stage=None,
-    )
-    output = fit_tree_teacher(context)
-    for weight, expected in zip(stage.network.get_weights(), initial_weights, strict=True):
-        np.testing.assert_array_equal(weight, expected)
-    return output, splits
+    splits, unused = load_splits(DataOptions(**options)), ["ball", "encoder", "stage", "fit_stage"]
+    return fit_tree_teacher(TeacherContext(splits=splits, seed=0, **dict.fromkeys(unused))), splits
 
 
-def test_a_rare_class_is_found_among_heavy_tails_categories_and_gaps(tmp_path):
+def test_a_rare_class_is_found_among_heavy_tails_categories_and_gaps():
     rng = np.random.default_rng(0)
     amount, kind = np.exp(4 * rng.normal(size=2000)), rng.choice(list("abc"), 2000)
     age = np.where(rng.random(2000) < 0.2, np.nan, rng.standard_cauchy(2000))
     frame = pd.DataFrame({"amount": amount, "kind": kind, "age": age})
     frame["label"] = (amount < 0.005) & (kind == "a")
-    output, splits = fit_teacher(tmp_path, data=frame, label_column="label", labels=300)
+    output, splits = fit_teacher(data=frame, label_column="label", labels=300)
     x = splits.inputs[:]
     expected = (x[:, 0] < 0.005) & (x[:, 1] == 1)
     assert expected.mean() < 0.04
@@ -57,24 +32,23 @@ def test_a_rare_class_is_found_among_heavy_tails_categories_and_gaps(tmp_path):
     np.testing.assert_array_equal(output.logits[: len(splits.labeled)].argmax(1), splits.labeled.y)
 
 
-def test_the_consistency_teacher_joins_where_the_classes_form_clusters(tmp_path):
+def test_labels_spread_where_the_classes_form_clusters():
     x, y = datasets.make_moons(600, noise=0.05, random_state=0)
     x = x.astype(np.float32)
-    output, splits = fit_teacher(tmp_path, 500, data=(x, y), labels=20)
+    output, splits = fit_teacher(data=(x, y), labels=20)
     labels = {row.tobytes(): label for row, label in zip(x, y, strict=True)}
     expected = [labels[row.tobytes()] for row in splits.inputs[:]]
-    assert "consistency training" in output.notes[0]
     assert np.mean(output.logits.argmax(1) == expected) > 0.9
 
 
-def test_the_peak_memory_is_near_the_size_of_the_logits(tmp_path, monkeypatch):
+def test_the_peak_memory_is_near_the_size_of_the_logits(monkeypatch):
     monkeypatch.setattr(ensemble, "_CHUNK_VALUE_COUNT", 2**15)
     monkeypatch.setattr(ensemble, "_GRAPH_ROW_COUNT", 100)
     y = np.arange(15_000) % 100
     x = np.float32(np.random.default_rng(0).normal(size=(len(y), 2)) + y[:, None])
     tracemalloc.start()
     try:
-        output, _ = fit_teacher(tmp_path, data=(x, y), labels=100, validation=0)
+        output, _ = fit_teacher(data=(x, y), labels=100, validation=0)
         peak_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -16,6 +16,7 @@ from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.raw_split import RawSplit, ReadContext, Source, SplitReader
 from tfrobust.modalities.images import image_files
 from tfrobust.utils.errors import InputError, format_names
+from tfrobust.utils.progress import create_progress_bar
 
 IGNORED_FILENAMES = ("thumbs.db", "desktop.ini", "__macosx")
 _CLASS_LIST_NAME = "_classes.csv"  # As Roboflow exports a directory.
@@ -68,13 +69,16 @@ def decode_images(paths: Sequence[str], context: ReadContext) -> IndexedArray:
     def iter_batches() -> Iterator[np.ndarray]:
         pool = joblib.Parallel(process_count, return_as="generator", idle_worker_timeout=5)
         read = joblib.delayed(image_files.read_images)
-        for batch, max_value in pool(
-            read(paths[start : start + batch_size], size, context.pixel_max or 255)
-            for start in range(0, len(paths), batch_size)
-        ):
-            context.max_pixel_value = max(context.max_pixel_value, max_value)
-            is_grey = channels == 1
-            yield np.rint(batch @ _LUMA_WEIGHTS).astype(np.uint8)[..., None] if is_grey else batch
+        starts, pixel_max = range(0, len(paths), batch_size), context.pixel_max or 255
+        with create_progress_bar("reading", len(paths), "image") as progress_bar:
+            for batch, max_value in pool(
+                read(paths[start : start + batch_size], size, pixel_max) for start in starts
+            ):
+                progress_bar.update(len(batch))
+                context.max_pixel_value = max(context.max_pixel_value, max_value)
+                if channels == 1:
+                    batch = np.rint(batch @ _LUMA_WEIGHTS).astype(np.uint8)[..., None]
+                yield batch
 
     images = IndexedArray.from_batches(iter_batches())
     if channels is None and all((x == x[..., :1]).all() for x in images.iter_chunks()):

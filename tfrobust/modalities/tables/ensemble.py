@@ -18,8 +18,6 @@ Predictor = Callable[[np.ndarray], np.ndarray]
 # Indices of the labeled rows to fit -> the fitted member.
 Member = Callable[[np.ndarray], Predictor]
 
-SPREADING = "label spreading"
-
 _FOLD_COUNT = 5
 _MAX_CROSS_VALIDATED_LABELS = 2000  # With more, one fold is enough, and spreading gains nothing.
 _MIN_BOOSTING_LABELS = 1000
@@ -122,7 +120,7 @@ class TableEnsemble:
             )
         members = {name: self._wrap_estimator(value) for name, value in estimators.items()}
         if len(self.y) <= _MAX_CROSS_VALIDATED_LABELS:
-            members[SPREADING] = self._create_spreading_member(graph_features)
+            members["label spreading"] = self._create_spreading_member(graph_features)
         return members
 
     def _wrap_estimator(self, estimator: Any) -> Member:

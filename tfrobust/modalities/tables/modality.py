@@ -19,10 +19,16 @@ from tfrobust.data.raw_split import RawSplit, ReadContext, validate_column_count
 from tfrobust.evaluation.analysis import Analysis
 from tfrobust.evaluation.report import Verdicts
 from tfrobust.modalities.base import Modality
-from tfrobust.modalities.tables import estimators, serving, single_edit, teacher, threat_units
+from tfrobust.modalities.tables import (
+    estimators,
+    presets,
+    serving,
+    single_edit,
+    teacher,
+    threat_units,
+)
 from tfrobust.modalities.tables.adversarial_rows import build_changes_table
 from tfrobust.modalities.tables.encoder import Column, TableEncoder
-from tfrobust.modalities.tables.presets import PRESETS
 from tfrobust.modalities.tables.records import RowRecords, compute_identifiers
 from tfrobust.modalities.tables.threat import resolve_audit_threat, resolve_table_threat
 from tfrobust.runs.model_file import StoredModel
@@ -200,7 +206,7 @@ class TableModality(Modality):
         method_class: type[methods.Method],
         network: keras.Model | None,
     ) -> Preset:
-        return PRESETS["certified" if issubclass(method_class, methods.Certified) else "rows"]
+        return presets.select_preset(len(splits.labeled), network, method_class)
 
     def select_preprocessing(self, network_name: str) -> str:
         return "tanh" if network_name == "mlp" else "standard"

@@ -2,8 +2,13 @@
 
 import dataclasses
 
+import keras
+
+from tfrobust import methods
 from tfrobust.data import Augmentation
 from tfrobust.training.presets import CERTIFIED, OptimizerDefaults, Preset
+
+_MIN_MANY_LABELS = 1000
 
 _ROWS = Preset(
     network="mlp",
@@ -14,9 +19,31 @@ _ROWS = Preset(
     teacher="trees",
     distortion=Augmentation(jitter=0.8),
 )
+_MLP_STUDENT = dataclasses.replace(
+    _ROWS,
+    max_steps=600,
+    short_schedule_steps=300,
+    optimizer="muon",
+    optimizer_defaults=OptimizerDefaults(0.016, 0.05, 0.016, 0.001),
+    teacher_preset=_ROWS,
+    baseline_preset=_ROWS,
+)
 PRESETS = {
     "rows": _ROWS,
+    "mlp_student": _MLP_STUDENT,
+    "many_labels": dataclasses.replace(_MLP_STUDENT, max_steps=1200),
     "certified": dataclasses.replace(
         CERTIFIED, max_steps=4000, teacher=_ROWS.teacher, teacher_preset=_ROWS
     ),
 }
+
+
+def select_preset(
+    label_count: int, network: keras.Model | None, method_class: type[methods.Method]
+) -> Preset:
+    """`network` is None unless the user chose one. More labels give a more complex teacher."""
+    if issubclass(method_class, methods.Certified):
+        return PRESETS["certified"]
+    if network is not None and network.name != "mlp":
+        return PRESETS["rows"]
+    return PRESETS["mlp_student" if label_count < _MIN_MANY_LABELS else "many_labels"]

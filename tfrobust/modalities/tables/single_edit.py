@@ -23,7 +23,7 @@ _MAX_COST, _QUERY_OVERHEAD = 8e8, 200
 _PLANNING_ROW_COUNT = 100  # The cost of a row is estimated from this many.
 _TARGET_ROW_COUNT = 2500  # The number of values shrinks before the sample falls below it.
 _MAX_VALUE_COUNT, _MAX_THRESHOLD_COUNT = 32, 256
-_PILOT_ROW_COUNT, _CHUNK_ROW_COUNT = 250, 1000
+_PILOT_ROW_COUNT, _CHUNK_ROW_COUNT = 200, 1000
 _COARSE_VALUE_COUNTS, _MAX_MISSED_FRACTION = (2, 6), 0.02
 _REFINED_FRACTION = 0.25  # of the clean margin, which an edit must not leave
 
