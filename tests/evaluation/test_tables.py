@@ -395,3 +395,26 @@ def test_adversarial_csv_has_valid_edits_in_the_tables_units(run_cli, tmp_path):
     edited.to_csv("edited.csv", index=False)
     assert set(tfrobust.predict("run/model.keras", "edited.csv").prediction) == {"ok"}
     assert "Single edits" in (tmp_path / "run/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("has_interior_flips", "expected_count"), [(False, 2), (True, 32)])
+def test_the_audit_scans_coarsely_only_where_the_pilot_allows_it(
+    has_interior_flips, expected_count, monkeypatch
+):
+    def compute_logit(x):  # A narrow peak near 0.5 flips rows, and neither end of its range does.
+        peak = 4 * has_interior_flips * keras.ops.relu(1 - 30 * abs(x[:, 2:3] - 0.5))
+        return 1.5 - x[:, :1] - x[:, 1:2] - peak
+
+    x = np.random.default_rng(0).random((500, 3), np.float32) * np.float32([0.7, 0.7, 0.3])
+    scan_rows, value_counts = single_edit._scan_rows, []
+
+    def record_count(runner, threat, indices, value_count, is_coarse):
+        value_counts.append(value_count)
+        return scan_rows(runner, threat, indices, value_count, is_coarse)
+
+    monkeypatch.setattr(single_edit, "_scan_rows", record_count)
+    data = x, np.ones(len(x), int)
+    report = tfrobust.evaluate(compute_logit, data, Linf(0.01), "fgsm", radii=(), self_check=False)
+    expected = 0 if has_interior_flips else np.mean(x[:, :2].max(1) < 0.5)
+    assert report.single_edit_accuracy == pytest.approx(expected)
+    assert value_counts[-1] == expected_count

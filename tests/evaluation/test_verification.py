@@ -7,7 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tfrobust
 from tfrobust import Linf, RunError
-from tfrobust.bounds import Verifier
+from tfrobust.bounds import Verifier, crown
+from tfrobust.evaluation import verification
 from tfrobust.reporting.examples import build_examples_table
 from tfrobust.reporting.page import render_page
 from tfrobust.reporting.tensorboard import SummaryWriter
@@ -58,16 +59,19 @@ def test_a_broken_verified_example_is_an_error(model, monkeypatch, attacks):
         tfrobust.evaluate(model, DATA, Linf(0.1), attacks, radii=(), gammas=())
 
 
-def test_bounds_stop_after_a_sample_that_verifies_nothing(model, monkeypatch):
-    batch_sizes, verify = [], Verifier.verify
+def test_bounds_stop_after_a_chunk_that_verifies_nothing(model, monkeypatch):
+    batch_sizes, compute_margins = [], crown.compute_crown_margins
 
-    def record_and_verify(self, x, *arguments):
-        batch_sizes.append(len(x))
-        return verify(self, x, *arguments)
+    def record_size(graph, region, labels, refine):
+        batch_sizes.append(len(labels))
+        return compute_margins(graph, region, labels, refine)
 
-    monkeypatch.setattr(Verifier, "verify", record_and_verify)
-    assert tfrobust.evaluate(model, DATA, Linf(0.45), "none").verified_accuracy == 0
-    assert batch_sizes == [64]
+    monkeypatch.setattr(crown, "compute_crown_margins", record_size)
+    monkeypatch.setattr(verification, "_MAX_CHUNK_VALUE_COUNT", 50)
+    report = tfrobust.evaluate(model, DATA, Linf(0.45), "none")
+    assert report.verified_accuracy == 0
+    assert batch_sizes == [4, 4]  # one group in each stage of CROWN, for the first chunk alone
+    assert "verified" not in render_text(report)
 
 
 def test_an_unsupported_layer_gives_null_and_its_name(model):

@@ -292,3 +292,11 @@ def test_searched_options_can_be_variables(method, small_splits, build_test_netw
     names = list_variable_options(type(method))
     assert names
     np.testing.assert_allclose(train_weights(names), train_weights([]), atol=1e-6)
+
+
+def test_two_steps_of_self_training_reach_the_worst_case_of_a_linear_model(run_train_steps):
+    network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
+    network.set_weights([np.float32([[1], [-2]])])
+    method = methods.SelfTraining(Linf(0.1), attack_steps=2, overshoot=1.0)
+    logs, _ = run_train_steps(network, method, (np.full((6, 2), 0.5, "f"), np.ones(6, int)))
+    assert logs["adversarial"] == pytest.approx(np.logaddexp(0, 0.5 + 0.3))

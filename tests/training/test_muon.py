@@ -103,3 +103,11 @@ def test_every_replica_matches_a_single_device(expected_values):
 def test_serialization_preserves_class_and_arguments():
     restored = keras.optimizers.deserialize(keras.optimizers.serialize(Muon(weight_decay=0.3)))
     assert (type(restored), restored.weight_decay) == (Muon, 0.3)
+
+
+def test_a_wide_kernel_is_orthogonalized_by_blocks_of_columns():
+    gradient = np.random.default_rng(0).normal(size=(100, 128)).astype("float32")
+    variables = [keras.Variable(np.zeros_like(gradient), name="kernel") for _ in range(3)]
+    Muon(1.0).apply([tf.constant(gradient)] * 3, variables)
+    expected = np.hstack([orthogonalize_by_svd(block) for block in np.hsplit(gradient, 2)])
+    np.testing.assert_allclose(variables[1], -0.2 * np.sqrt(100) * expected, atol=2e-3)

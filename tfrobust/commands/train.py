@@ -43,7 +43,7 @@ from tfrobust.utils.fields import get_option_specs, get_option_values
 
 logger = logging.getLogger(__name__)
 
-_TRAINING_SAMPLE_COUNT, _MIN_FIT_COUNT = 500, 20  # The latter can show more than chance.
+_TRAINING_SAMPLE_COUNT, _MIN_FIT_COUNT = 250, 20  # The latter can show more than chance.
 _DEMO_STEPS, _DEMO_TEACHER_STEPS = 270, 450
 _MIN_SERIOUS_STEPS = 200  # A shorter run is a smoke test, and may well end constant.
 _LEAKED_TEST_SET = (

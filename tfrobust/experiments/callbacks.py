@@ -54,7 +54,7 @@ class PeriodicValidation(keras.callbacks.Callback):
         super().__init__()
         self._progress, self._stage = progress, stage
         self._validator, self._writer = validator, writer
-        self._period = max(math.ceil(stage.steps / 20), min(stage.steps // 4, 100), 1)
+        self._period = max(math.ceil(stage.steps / 20), min(stage.steps // 4, 200), 1)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         step = self._progress.step

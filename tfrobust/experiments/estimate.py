@@ -1,6 +1,6 @@
 """An estimate of a run's duration, from one timing of its network and a count of its passes."""
 
-import time
+import timeit
 
 import keras
 import numpy as np
@@ -12,24 +12,20 @@ from tfrobust.experiments.options import AttackList
 from tfrobust.experiments.plan import Plan
 from tfrobust.networks.outputs import call_model
 
-_FIXED_SECONDS, _STEP_SECONDS = 15.0, 0.003  # tracing and the report; the optimizer's update
+_FIXED_SECONDS, _STEP_SECONDS = 25.0, 0.008  # tracing and the report; the optimizer's update
 _TEACHER_PASS_COUNT = 5
 _ATTACKED_FRACTION = 0.6  # Broken examples leave the later attacks.
-_TIMED_VALUE_COUNT = 50_000
+_TIMED_VALUE_COUNT = 100_000
 
 
 def _time_pass(network: keras.Model, sample: np.ndarray) -> float:
-    """Returns the seconds of one example's forward pass, without the overhead of a call."""
+    """Returns the seconds of one example's forward pass, within a large batch."""
     batch_size = max(_TIMED_VALUE_COUNT // sample[0].size, 4)
-
-    def time_call(count: int) -> float:
-        x = tf.constant(np.resize(sample, (count, *sample.shape[1:])))
-        start_time = time.perf_counter()
-        np.asarray(call_model(network, x))
-        return time.perf_counter() - start_time
-
-    small, large = (min(time_call(count) for _ in range(3)) for count in (2, batch_size + 2))
-    return max(large - small, 0.0) / batch_size
+    x = tf.constant(np.resize(sample, (batch_size, *sample.shape[1:])))
+    return (
+        min(timeit.repeat(lambda: np.asarray(call_model(network, x)), repeat=3, number=1))
+        / batch_size
+    )
 
 
 def _count_training_passes(method: methods.Method, class_count: int) -> int:

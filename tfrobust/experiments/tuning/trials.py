@@ -73,7 +73,7 @@ def load_results(search: RunDirectory) -> list[TrialResult]:
     results = map(TrialResult.load, sorted(search.find_files(["trials/*/result.json"])))
     longest = {json.dumps(r.values): r for r in sorted(results, key=lambda r: (r.steps, r.full))}
     return sorted(
-        longest.values(), key=lambda r: (r.status == "ok", r.full, r.objective), reverse=True
+        longest.values(), key=lambda r: (r.status == "ok" and r.full, r.objective), reverse=True
     )
 
 
@@ -131,7 +131,7 @@ class TrialRunner:
     def finish_winner(self) -> None:
         """Trains the best setting for the full steps, and the next one if that fails."""
         for result in load_results(self.search):
-            if result.status == "ok" or (
+            if (result.status == "ok" and result.full) or (
                 not result.full and self.run_trials([Request(result.values, 1.0)])[0]
             ):
                 return
