@@ -57,12 +57,9 @@ class SweepResult:
 
 def _train_setting(options: dict[str, Any]) -> Report | None:
     network = options.get("network")
+    is_model = isinstance(network, keras.Model)
     try:
-        with (
-            preserve_weights(network)
-            if isinstance(network, keras.Model)
-            else contextlib.nullcontext()
-        ):
+        with preserve_weights(network) if is_model else contextlib.nullcontext():
             return train(**options)
     except DegenerateModelError as error:
         logger.warning(error)
@@ -85,12 +82,9 @@ def _train_runs(runs: list[dict[str, Any]], worker_count: int) -> list[Report | 
         claims = Path(directory)
         if worker_count > 1:
             workers.run_workers(functools.partial(_train_unclaimed, runs, claims), worker_count)
-        return [
-            _train_setting(
-                options | {"overwrite": False} if (claims / str(i)).exists() else options
-            )
-            for i, options in enumerate(runs)
-        ]
+        claimed = {int(path.name) for path in claims.iterdir()}
+    changes = [{"overwrite": False} if index in claimed else {} for index in range(len(runs))]
+    return [_train_setting(options | change) for options, change in zip(runs, changes, strict=True)]
 
 
 @accept_keywords(SweepOptions)
@@ -115,10 +109,8 @@ def run_sweep(options: SweepOptions) -> SweepResult:
     # The grid and the seeds are not part of the record, so that a sweep can be extended.
     recorded = {k: v for k, v in shared.items() if k not in get_option_specs(RunOptions)}
     record = RunRecord("sweep", format_flags(recorded), {})
-    strategy, seeds = (
-        devices.get_strategy(options),
-        range(options.seed, options.seed + options.seed_count),
-    )
+    strategy = devices.get_strategy(options)
+    seeds = range(options.seed, options.seed + options.seed_count)
     is_chief = hardware.is_chief(strategy)
     if options.workers > 1 and strategy.cluster_resolver is not None:
         raise InputError("--workers starts processes on this machine. Remove it, or TF_CONFIG.")

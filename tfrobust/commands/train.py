@@ -29,7 +29,7 @@ from tfrobust.experiments.options import (
     MethodOptions,
     ThreatOptions,
 )
-from tfrobust.experiments.plan import Plan, resolve_plan
+from tfrobust.experiments.plan import Plan, adopt_stored_defaults, resolve_plan
 from tfrobust.experiments.run import open_run
 from tfrobust.experiments.training import train_network
 from tfrobust.networks.storage import attach_provenance, read_provenance
@@ -44,7 +44,6 @@ from tfrobust.utils.fields import get_option_specs, get_option_values
 logger = logging.getLogger(__name__)
 
 _TRAINING_SAMPLE_COUNT, _MIN_FIT_COUNT = 250, 20  # The latter can show more than chance.
-_DEMO_STEPS, _DEMO_TEACHER_STEPS = 270, 450
 _MIN_SERIOUS_STEPS = 200  # A shorter run is a smoke test, and may well end constant.
 _LEAKED_TEST_SET = (
     "Every test example is a copy of a training example, or in the group of one, so the figures "
@@ -82,14 +81,9 @@ def train(options: TrainOptions) -> Report:
     Returns:
         The report on the test examples, which is also written to `report.json`.
     """
+    options = adopt_stored_defaults(options)
     if named.is_demo(options.data) and options.method in (None, "self_training"):
-        if options.steps is None:
-            is_consistency = options.teacher in (None, "consistency")
-            teacher_steps = options.teacher_steps or (
-                _DEMO_TEACHER_STEPS if is_consistency else None
-            )
-            options = dataclasses.replace(options, steps=_DEMO_STEPS, teacher_steps=teacher_steps)
-        options = dataclasses.replace(options, compare=options.compare is not False)
+        options = _fill_demo_defaults(options)
     with networks.preserve_output_activations(options.network, options.teacher):
         plan = resolve_plan(options)
         validate_report_options(options, plan.threat)
@@ -108,6 +102,14 @@ def train(options: TrainOptions) -> Report:
     if is_degenerate and plan.config.steps >= _MIN_SERIOUS_STEPS:
         raise DegenerateModelError(report)
     return report
+
+
+def _fill_demo_defaults(options: TrainOptions) -> TrainOptions:
+    """The demo has a baseline, and is short. Its default network needs the fewest steps."""
+    options = dataclasses.replace(options, compare=options.compare is not False)
+    if options.steps or options.network or options.optimizer or options.teacher:
+        return dataclasses.replace(options, steps=options.steps or 500)
+    return dataclasses.replace(options, steps=270, teacher_steps=options.teacher_steps or 450)
 
 
 def _log_configuration(plan: Plan, options: TrainOptions, run: RunDirectory) -> None:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 from pathlib import Path
+from typing import TypeVar
 
 import keras
 import numpy as np
@@ -33,6 +34,8 @@ from tfrobust.training.validation import predict_classes
 from tfrobust.utils.errors import InputError, format_names, suggest_name
 from tfrobust.utils.fields import get_option_specs
 from tfrobust.utils.paths import is_model_path
+
+Options = TypeVar("Options", bound=ExperimentOptions)
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +95,7 @@ class Plan:
         return dataclasses.replace(self, config=config, network=network)
 
 
-def _adopt_stored_defaults(options: ExperimentOptions) -> ExperimentOptions:
+def adopt_stored_defaults(options: Options) -> Options:
     """A run that another release started keeps the defaults that this release may have changed."""
     if options.run_dir is None or options.overwrite:
         return options
@@ -178,7 +181,7 @@ def resolve_plan(options: ExperimentOptions, validation_fraction: float | None =
     Raises:
         InputError: An option or the data is invalid. Nothing has been written.
     """
-    options = _adopt_stored_defaults(options)
+    options = adopt_stored_defaults(options)
     method = resolve_method(options)
     options = fill_default_radius(adopt_instance_threat(options), options.data)
     strategy = devices.get_strategy(options)

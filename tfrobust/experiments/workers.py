@@ -64,8 +64,11 @@ def _run_worker(function: Callable[[], object], log_level: int) -> None:
     logger.setLevel(log_level)
     logger.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt, InputError, RunError):
-        function()  # The parent repeats a task that failed, and reports the error once.
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            function()
+    except (InputError, RunError) as error:  # The parent then repeats the task, or fails likewise.
+        logger.warning(f"A worker stopped: {error}")
 
 
 def create_environment(index: int, core_count: int) -> dict[str, str]:
