@@ -8,6 +8,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_OFFLINE"] = "1"
+gc.set_threshold(200_000)  # As in the command.
 
 import tfrobust  # noqa: I001  (It sets TensorFlow's defaults, so it comes first.)
 import hypothesis
