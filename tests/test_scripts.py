@@ -14,7 +14,7 @@ DRIVER = """
 import runpy, sys
 from tfrobust.evaluation import checks, verification
 checks.run_checks = lambda *_: []  # As the fixtures skip_checks and skip_verification do.
-verification.verify_predictions = lambda _: verification.Verification()
+verification.verify_predictions = lambda *_: verification.Verification()
 scripts, *lines = sys.argv[1:]
 sys.path.insert(0, scripts)
 for line in lines:

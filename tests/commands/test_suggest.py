@@ -1,5 +1,6 @@
 import dataclasses
 import io
+import os
 from pathlib import Path
 
 import keras
@@ -63,7 +64,7 @@ def test_filled_in_suggestions_train_and_are_not_suggested_again(run_cli, pool_d
     sources = "--data=work/labels.csv", "--unlabeled=pool", "--encoder=encoder.keras"
     status, _, stderr = run_cli(TRAIN, *sources)
     assert status == 0, stderr
-    assert len(list(Path("run/features").glob("*.npy"))) == 2
+    assert Path(os.environ["XDG_CACHE_HOME"], "tfrobust/features.sqlite").exists()
     assert set(pd.read_csv("run/examples.csv")["input"]) == set(table["input"][[0, 5]])
     status, stdout, stderr = run_cli(suggest, "--model=run/model.keras", "--label_budget=36")
     assert "only 25 distinct examples" in stderr

@@ -32,6 +32,7 @@ from tfrobust.experiments.options import (
 from tfrobust.experiments.plan import Plan, adopt_stored_defaults, resolve_plan
 from tfrobust.experiments.run import open_run
 from tfrobust.experiments.training import train_network
+from tfrobust.experiments.training_config import MIN_DEFAULT_STEPS
 from tfrobust.networks.storage import attach_provenance, read_provenance
 from tfrobust.reporting.spreadsheet import write_csv
 from tfrobust.runs.directory import RunDirectory
@@ -108,7 +109,7 @@ def _fill_demo_defaults(options: TrainOptions) -> TrainOptions:
     """The demo has a baseline, and is short. Its default network needs the fewest steps."""
     options = dataclasses.replace(options, compare=options.compare is not False)
     if options.steps or options.network or options.optimizer or options.teacher:
-        return dataclasses.replace(options, steps=options.steps or 500)
+        return dataclasses.replace(options, steps=options.steps or MIN_DEFAULT_STEPS)
     return dataclasses.replace(options, steps=270, teacher_steps=options.teacher_steps or 450)
 
 
@@ -152,7 +153,9 @@ def _train_and_evaluate(
     test, side_metrics = sample(splits.test), {}
     if plan.config.compare:
         unset = ("teacher", "teacher_steps", "labeled_batch", "unlabeled_batch")
-        changes = dict.fromkeys([*unset, *get_option_specs(MethodOptions)])
+        changes: dict[str, object] = dict.fromkeys([*unset, *get_option_specs(MethodOptions)])
+        if _MIN_SERIOUS_STEPS <= (options.steps or 0) < MIN_DEFAULT_STEPS:
+            changes["steps"] = MIN_DEFAULT_STEPS  # A short student must not shorten its baseline.
         baseline = plan.with_options(
             **changes | {"method": "pgd", "encoder": "auto", "custom_options": {}}
         )

@@ -17,6 +17,8 @@ from tfrobust.utils.fields import get_option_specs, parse_numbers
 
 Value = TypeVar("Value")
 
+MIN_DEFAULT_STEPS = 500
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
@@ -60,7 +62,8 @@ def _get_or_default(requested: Value | None, default: Value) -> Value:
 
 
 def _compute_steps(preset: presets.Preset, example_count: int) -> int:
-    return int(np.clip(preset.epochs * example_count // preset.batch_size, 500, preset.max_steps))
+    steps = preset.epochs * example_count // preset.batch_size
+    return int(np.clip(steps, MIN_DEFAULT_STEPS, preset.max_steps))
 
 
 def resolve_training(

@@ -181,7 +181,7 @@ def lock_run_directory(
 
 @contextlib.contextmanager
 def join_run_directory(
-    run_dir: PathLike | None, record: RunRecord, overwrite: bool
+    run_dir: PathLike | None, record: RunRecord, overwrite: bool = False
 ) -> Iterator[RunDirectory]:
     """Yields the guarded directory of this same run, once its chief process has started it."""
     path, deadline = Path(run_dir or "").expanduser(), time.monotonic() + _JOIN_TIMEOUT
