@@ -71,7 +71,7 @@ def test_xla_padding_is_capped_by_the_attack_width(network, data):
         tfrobust.evaluate(network, data, Linf(0.1), rounds, jit_compile=True, **ATTACKS_ONLY)
     finally:
         tf.config.run_functions_eagerly(False)
-    assert max(batch_sizes) == 1024 // 300
+    assert max(batch_sizes) == 2048 // 300
 
 
 @pytest.mark.parametrize("max_batch_size", [4, 1])

@@ -128,8 +128,8 @@ def test_quick_gives_the_full_budgets_to_few_undecided_examples(model, monkeypat
     verify_predictions = verification.verify_predictions
 
     def list_attacked_counts(undecided_count):
-        def verify_fewer(runner):
-            mask = verify_predictions(runner).mask.copy()
+        def verify_fewer(runner, suite):
+            mask = verify_predictions(runner, suite).mask.copy()
             mask[np.flatnonzero(mask & (runner.predictions == y))[:undecided_count]] = False
             return verification.Verification(mask)
 
