@@ -13,7 +13,7 @@ from absl import flags
 
 RELEASE = flags.DEFINE_string("release", None, "A checkout of the release to compare with.")
 DATA_DIRECTORY = flags.DEFINE_string(
-    "data_directory", ".", "Holds the data sets under the file names of docs/datasets.md."
+    "data_directory", ".", "Holds the data sets, under the file names in COMMANDS."
 )
 SEEDS = flags.DEFINE_list("seeds", ["0"], "Each command runs once for each of these seeds.")
 
