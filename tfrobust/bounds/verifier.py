@@ -130,7 +130,7 @@ class _Verification:
         indices, max_size = indices[np.argsort(shortfalls)], _GROUP_COST / costs[indices].mean()
         start = 0
         while start < len(indices):
-            group = indices[start : start + int(min(max(start, _FIRST_GROUP_SIZE), max_size))]
+            group = indices[start : start + max(int(min(start, max_size)), _FIRST_GROUP_SIZE)]
             start += len(group)
             for batch in _split_indices(group, max(self._batch_size // 8, 2)):
                 region = self._threat.create_region(self._threat.convert_inputs(self._x[batch]))

@@ -17,8 +17,7 @@ from tfrobust.cli import flags
 from tfrobust.cli.flags import COMMANDS
 from tfrobust.utils.errors import InputError, RunError, suggest_name
 
-# At Python's default of 700 new objects, the collector takes a third of the time of TensorFlow's
-# import and of its tracing.
+# At Python's default of 700 new objects, the collector slows TensorFlow's import by seconds.
 _GC_THRESHOLD = 200_000
 _USAGE = "\n".join(
     [

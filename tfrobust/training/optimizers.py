@@ -22,7 +22,7 @@ class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
             return self.peak_rate * 0.1 ** sum(
                 tf.cast(progress >= fraction, tf.float32) for fraction in self.decay_at
             )
-        decay = tf.minimum((1 - progress) / (1 - (self.decay_at or [0.0])[-1]), 1.0)
+        decay = tf.minimum((1 - progress) / (1 - self.decay_at[-1]), 1.0)
         if self.kind == "cosine":
             decay = (1 + tf.cos(3.14159265 * progress)) / 2
         warmup_factor = tf.minimum((progress + 1 / self.steps) / 0.03, 1.0)

@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tfrobust.utils.errors import InputError
+from tfrobust.utils.paths import MODEL_FLAGS, SOURCE_FLAGS
 
 # The flags of data and models, which a run identifies by their content.
-INPUT_FLAGS = ("data", "unlabeled", "test", "reference_data", "model", "baseline_model")
-_PATH_FLAGS = (*INPUT_FLAGS, "network", "teacher", "encoder")
+INPUT_FLAGS = (*SOURCE_FLAGS, "model", "baseline_model")
+_PATH_FLAGS = (*SOURCE_FLAGS, *MODEL_FLAGS, "encoder")
 
 active_guard: contextvars.ContextVar["OutputGuard | None"] = contextvars.ContextVar(
     "active_guard", default=None
