@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfrobust import losses
 from tfrobust.attacks.base import Attack, Problem, maximize_loss
+from tfrobust.attacks.edits import EditSearch
 from tfrobust.threats import ascent
 from tfrobust.utils import rowwise
 
@@ -72,6 +73,9 @@ class Apgd(Attack):
     """APGD on the cross-entropy (`ce`), or towards a target on the `dlr` loss or the `margin`."""
 
     loss: str = "ce"
+
+    def get_edit_attack(self) -> EditSearch:
+        return EditSearch("ce" if self.loss == "ce" else "margin")
 
     def _compute_loss(self, problem: Problem, logits: tf.Tensor) -> tf.Tensor:
         if self.loss == "ce":

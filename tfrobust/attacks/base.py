@@ -55,12 +55,17 @@ class BaseAttack(abc.ABC):  # noqa: B024
 
     uses_gradients: ClassVar[bool] = True
     minimizes_norm: ClassVar[bool] = False  # If true, a success does not end an example's runs.
+    supports_edits: ClassVar[bool] = True  # If false, it needs a continuous threat.
     makes_local_changes: ClassVar[bool] = False  # under L∞, to one image region for the batch
 
     @property
     def width(self) -> int:
         """The number of model inputs per example in one forward pass."""
         return 1
+
+    def get_edit_attack(self) -> "Attack | None":
+        """Returns the attack that replaces this gradient attack under an edit threat, if any."""
+        return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,6 +30,8 @@ def project_to_hyperplane(
 class Fab(Attack):
     """Projects onto the linearised decision boundary, with a bias towards the clean input."""
 
+    supports_edits = False
+
     def find_perturbation(self, problem: Problem) -> tf.Tensor:
         region = problem.region
         origin = tf.zeros_like(region.x)

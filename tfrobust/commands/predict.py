@@ -10,7 +10,6 @@ import pandas as pd
 from tfrobust import evaluation
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.options import DataSource
-from tfrobust.evaluation.checks import check_degenerate_predictions
 from tfrobust.evaluation.inputs import validate_inputs
 from tfrobust.experiments import stored_model
 from tfrobust.experiments.keywords import accept_keywords
@@ -64,10 +63,9 @@ def _attack_predictions(
         exclude_training=False,
     )
     assert report.verdicts is not None
-    stable, predictions = report.verdicts.stable, report.verdicts.predictions
+    stable = report.verdicts.stable
     # New inputs may all belong to one class, which says nothing about the attack.
-    ignored = check_degenerate_predictions(predictions, report.verdicts.labels, classes)
-    diagnostics = [entry for entry in report.diagnostics if entry.message not in ignored]
+    diagnostics = [entry for entry in report.diagnostics if entry not in report.defects]
     for diagnostic in diagnostics:
         logger.warning(diagnostic.message)
     is_trusted = not any(diagnostic.is_failure for diagnostic in diagnostics)

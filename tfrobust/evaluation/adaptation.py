@@ -42,7 +42,7 @@ def adapt_rounds(rounds: Iterable[Round], threat: Ball, engine: Engine) -> Itera
     has_edits = not threat.is_continuous
     for round_ in rounds:
         attack = round_.attack
-        if round_.alone and has_edits and isinstance(attack, attacks.Fab):
+        if round_.alone and has_edits and not attack.supports_edits:
             raise InputError(f"--attacks: {round_.name} does not apply to --norm=l0. Use quick.")
         if round_.alone or isinstance(attack, attacks.RowAttack):
             yield round_
@@ -52,12 +52,14 @@ def adapt_rounds(rounds: Iterable[Round], threat: Ball, engine: Engine) -> Itera
             has_integers = isinstance(threat, L2) and "integer" in threat.constraints
             if has_integers and isinstance(attack, attacks.FeatureSearch):
                 yield from _plan_query_rounds(round_, threat, engine)
-        elif isinstance(attack, attacks.Apgd) and engine.capabilities.has_gradients:
+        elif engine.capabilities.has_gradients and (edit_attack := attack.get_edit_attack()):
+            name = "edit-search" + ("-t" if round_.targets else "-ce")
+            is_refinement = round_.share < 1
             yield dataclasses.replace(
                 round_,
-                name=round_.name.replace("apgd", "edit-search"),
-                attack=attacks.EditSearch("ce" if attack.loss == "ce" else "margin"),
-                adaptive=round_.adaptive and round_.share < 1,
+                name=f"{name} (nearest)" if is_refinement else name,
+                attack=edit_attack,
+                adaptive=round_.adaptive and is_refinement,
             )
         elif not attack.uses_gradients:
             yield from _plan_query_rounds(round_, threat, engine)

@@ -196,7 +196,7 @@ def _compute_report(
         device=hardware.describe_device(context.engine.strategy),
         unsupported_layer=unsupported_layer,
         verdicts=verdicts,
-        is_degenerate=bool(defects),
+        defects=tuple(Diagnostic(message, is_failure=True) for message in defects),
     )
 
 

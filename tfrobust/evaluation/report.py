@@ -203,7 +203,7 @@ class Verdicts:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The content of `report.json`, and after a fresh evaluation `verdicts` and `is_degenerate`.
+    """The content of `report.json`, and after a fresh evaluation `verdicts` and `defects`.
 
     Accuracies are fractions. They are None where there were no labels or no attack.
     """
@@ -258,7 +258,12 @@ class Report:
     comparison: Comparison | None = dataclasses.field(default=None, repr=False)
     training: TrainingSummary | None = dataclasses.field(default=None, repr=False)
     verdicts: Verdicts | None = dataclasses.field(default=None, repr=False, compare=False)
-    is_degenerate: bool = dataclasses.field(default=False, repr=False, compare=False)
+    defects: tuple[Diagnostic, ...] = dataclasses.field(default=(), repr=False, compare=False)
+
+    @property
+    def is_degenerate(self) -> bool:
+        """Whether the model returns NaN, is constant or guesses. `defects` says which."""
+        return bool(self.defects)
 
     @property
     def trusted(self) -> bool:

@@ -10,12 +10,13 @@ import numpy as np
 from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
 
+from tfrobust.training.teachers import spreading
+
 MAX_GRAPH_SIZE = 20_000  # nodes; the nearest-neighbor search is quadratic in this count
 _NEIGHBOR_COUNT = 20
 _SIMILARITY_BLOCK_SIZE = 1024
-_SPREADING_DECAY, _SPREADING_STEPS = 0.95, 30
+_SPREADING_STEPS = 30
 _PROBE_C, _CLASSIFIER_C = 10.0, 3.0  # inverse L2 penalties, for features of unit norm
-_FOLD_COUNT = 5
 _MIN_LOGIT = -30.0
 
 PROBE, SPREADING, BOTH = "a linear probe", "label spreading", "a linear probe and label spreading"
@@ -41,7 +42,7 @@ class FeatureClassifier:
 
 
 def build_neighbor_graph(features: np.ndarray) -> sparse.csr_array:
-    """Returns D^-½ W D^-½, where W holds the cubed cosine similarities of nearest neighbors."""
+    """Returns the normalized graph of the cubed cosine similarities of nearest neighbors."""
     node_count = len(features)
     neighbor_count = min(_NEIGHBOR_COUNT, max(node_count // 20, 1))
     blocks = []
@@ -54,10 +55,7 @@ def build_neighbor_graph(features: np.ndarray) -> sparse.csr_array:
         blocks.append(
             sparse.csr_array((weights.ravel(), columns.ravel(), row_starts), similarity.shape)
         )
-    adjacency = sparse.vstack(blocks)
-    adjacency = adjacency + adjacency.T
-    scale = sparse.diags_array(np.maximum(adjacency.sum(1), 1e-12) ** -0.5)
-    return sparse.csr_array(scale @ adjacency @ scale)
+    return spreading.normalize_graph(sparse.vstack(blocks))
 
 
 def spread_labels(
@@ -70,10 +68,8 @@ def spread_labels(
     """
     seeds = np.zeros((graph.shape[0], class_count), np.float32)
     seeds[indices, labels] = 1 / np.bincount(labels)[labels]
-    scores = seeds
-    for _ in range(_SPREADING_STEPS):
-        scores = _SPREADING_DECAY * (graph @ scores) + seeds
-    scores = scores + 1e-30  # A node that no label reaches gets the uniform distribution.
+    # A node that no label reaches gets the uniform distribution.
+    scores = spreading.spread_scores(graph, seeds, _SPREADING_STEPS) + 1e-30
     return scores / scores.sum(1, keepdims=True)
 
 
@@ -121,11 +117,8 @@ def _select_labeler(
     scored = np.flatnonzero(label_counts > 1)
     if not len(scored):
         return PROBE if graph is None else BOTH, None
-    scored = scored[np.argsort(labels[scored], kind="stable")]
     correct: dict[str, np.ndarray] = {}
-    for fold in range(min(_FOLD_COUNT, len(scored))):
-        held_out = scored[fold::_FOLD_COUNT]
-        kept = np.setdiff1d(np.arange(len(labels)), held_out)
+    for kept, held_out in spreading.create_folds(labels):
         predictions = _predict_labels(features, graph, kept, labels[kept], class_count)
         for name, predicted in predictions.items():
             mask = correct.setdefault(name, np.zeros(len(labels), bool))

@@ -7,22 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import optimize, sparse, special
+from scipy import optimize, special
 from sklearn import ensemble, exceptions, linear_model, neighbors, preprocessing
 
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.labels import split_stratified
+from tfrobust.training.teachers import spreading
 
 # Features -> class probabilities.
 Predictor = Callable[[np.ndarray], np.ndarray]
 # Indices of the labeled rows to fit -> the fitted member.
 Member = Callable[[np.ndarray], Predictor]
 
-_FOLD_COUNT = 5
 _MAX_CROSS_VALIDATED_LABELS = 2000  # With more, one fold is enough, and spreading gains nothing.
 _MIN_BOOSTING_LABELS = 1000
 _MAX_LABELS, _MAX_LABELED_VALUES, _MAX_TREE_ROWS = 50_000, 10_000_000, 8000
-_GRAPH_ROW_COUNT, _NEIGHBOR_COUNT, _SPREADING_DECAY, _SPREADING_STEPS = 8000, 7, 0.95, 40
+_GRAPH_ROW_COUNT, _NEIGHBOR_COUNT, _SPREADING_STEPS = 8000, 7, 40
 _WEIGHT_PENALTY = 4.0  # Pulls the weights towards equal ones, in units of one example's error.
 _CALIBRATION_PENALTY = 1.0  # Pulls log(slope) and the bias towards zero.
 _PROBABILITY_FLOOR = 1e-3
@@ -91,8 +91,9 @@ class TableEnsemble:
         ).fit(graph_rows)
         self._features = self._transform_rows(self.x)
         self._members = self._create_members(self._transform_rows(graph_rows))
-        self.folds = _create_folds(self.y)
-        self.validation_labels = self.y[np.concatenate([held_out for _, held_out in self.folds])]
+        fold_count = None if len(self.y) <= _MAX_CROSS_VALIDATED_LABELS else 1
+        self.folds = spreading.create_folds(self.y)[:fold_count]
+        self.validation_labels = self.y[[i for _, held_out in self.folds for i in held_out]]
         self.validation_probabilities = {
             name: self._cross_validate(member) for name, member in self._members.items()
         }
@@ -140,19 +141,15 @@ class TableEnsemble:
         return fit_estimator
 
     def _create_spreading_member(self, graph_features: np.ndarray) -> Member:
-        """Label spreading (Zhou et al. 2003) on a graph whose first nodes are the labeled rows."""
+        """Label spreading on a graph whose first nodes are the labeled rows."""
         neighbor_count = min(_NEIGHBOR_COUNT, len(graph_features) - 1)
         index = neighbors.NearestNeighbors(n_neighbors=neighbor_count).fit(graph_features)
-        adjacency = index.kneighbors_graph()
-        adjacency += adjacency.T
-        normalizer = sparse.diags(np.ravel(adjacency.sum(1)) ** -0.5)
-        adjacency = _SPREADING_DECAY * normalizer @ adjacency @ normalizer
+        graph = spreading.normalize_graph(index.kneighbors_graph())
 
         def spread_labels(indices: np.ndarray) -> Predictor:
-            scores = sources = np.zeros((len(graph_features), self._class_count))
-            sources[indices, self.y[indices]] = 1
-            for _ in range(_SPREADING_STEPS):
-                scores = adjacency @ scores + sources
+            seeds = np.zeros((len(graph_features), self._class_count))
+            seeds[indices, self.y[indices]] = 1
+            scores = spreading.spread_scores(graph, seeds, _SPREADING_STEPS)
             return lambda features: preprocessing.normalize(
                 (index.kneighbors_graph(features) @ scores + 1e-6) ** 2, "l1"
             )
@@ -160,7 +157,7 @@ class TableEnsemble:
         return spread_labels
 
     def _cross_validate(self, member: Member) -> np.ndarray:
-        parts = [member(train)(self._features[rows]) for train, rows in self.folds if len(rows)]
+        parts = [member(train)(self._features[rows]) for train, rows in self.folds]
         return np.concatenate([np.zeros((0, self._class_count)), *parts])
 
     @functools.cached_property
@@ -180,12 +177,3 @@ class TableEnsemble:
     def fit_calibration(self) -> Calibration:
         probabilities = np.stack(list(self.validation_probabilities.values()))
         return Calibration.fit(probabilities, self.validation_labels)
-
-
-def _create_folds(labels: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Returns stratified folds of shuffled `labels`. A class's only label is never held out."""
-    order = np.argsort(labels, kind="stable")
-    order = order[np.bincount(labels)[labels[order]] > 1]
-    fold_count = _FOLD_COUNT if len(labels) <= _MAX_CROSS_VALIDATED_LABELS else 1
-    parts = [order[index::_FOLD_COUNT] for index in range(fold_count)]
-    return [(np.delete(np.arange(len(labels)), part), part) for part in parts]
