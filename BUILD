@@ -6,6 +6,7 @@ py_library(
     data = [
         "tfrobust/__init__.pyi",
         "tfrobust/cli/flags.json",
+        "tfrobust/reporting/labeling.html",
         "tfrobust/reporting/report.html",
     ],
     imports = ["."],

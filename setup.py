@@ -14,9 +14,7 @@ setup(
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["tfrobust", "tfrobust.*"]),
-    package_data={
-        "tfrobust": ["py.typed", "__init__.pyi", "cli/flags.json", "reporting/report.html"]
-    },
+    package_data={"tfrobust": ["py.typed", "__init__.pyi", "cli/flags.json", "reporting/*.html"]},
     python_requires=">=3.11",
     install_requires=[
         "absl-py>=2.1",
@@ -43,8 +41,17 @@ setup(
     ],
     extras_require={
         "cuda": ["tensorflow[and-cuda]"],
-        "test": ["hypothesis", "openpyxl", "pyarrow", "pytest", "pytest-xdist", *EXPORT],
+        "test": [
+            "hypothesis",
+            "openpyxl",
+            "playwright",
+            "pyarrow",
+            "pytest",
+            "pytest-xdist",
+            *EXPORT,
+        ],
         "export": EXPORT,
+        "torch": ["torch>=2.6"],
         "lint": ["import-linter", "mypy", "ruff"],
         "benchmarks": ["adversarial-robustness-toolbox", "pyautoattack", "torch", "transformers"],
     },

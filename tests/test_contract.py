@@ -61,7 +61,7 @@ class MeanThresholdClassifier(NumpyClassifier):
     """Predicts class 1 where the mean of the inputs exceeds a threshold. It has no gradients."""
 
     @staticmethod
-    def accepts_model(model):
+    def accepts_model(model, sample):
         return isinstance(model, MeanThreshold)
 
     def compute_logits(self, x):

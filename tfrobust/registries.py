@@ -16,10 +16,17 @@ MODALITIES: "Registry[type[Modality]]" = Registry(
 CLASSIFIER_TYPES: "Registry[type[Classifier]]" = Registry(
     "tfrobust.models.estimator:EstimatorClassifier",
     "tfrobust.models.keras_model:KerasClassifier",
+    "tfrobust.models.torch_model:TorchClassifier",
+    "tfrobust.models.onnx_model:OnnxClassifier",
+    "tfrobust.models.standardized:StandardizedClassifier",
+    "tfrobust.models.function:FunctionClassifier",
     "tfrobust.models.base:Classifier",
 )
 MODEL_FORMATS: "Registry[ModelFormat]" = Registry(
     "tfrobust.models.keras_model:FORMAT",
     "tfrobust.models.saved_model:FORMAT",
     "tfrobust.models.estimator:FORMAT",
+    "tfrobust.models.torch_model:FORMAT",
+    "tfrobust.models.onnx_model:FORMAT",
+    "tfrobust.models.boosters:FORMAT",
 )

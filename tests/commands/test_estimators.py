@@ -28,7 +28,7 @@ from tfrobust.data.schema import Schema
 from tfrobust.evaluation import predict_logits
 from tfrobust.experiments import stored_model
 from tfrobust.experiments.threat import resolve_threat
-from tfrobust.models.trees import read_trees
+from tfrobust.models.tree_reader import read_trees
 from tfrobust.runs.model_file import StoredModel, save_model
 from tfrobust.threats import Linf
 

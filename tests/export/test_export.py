@@ -97,7 +97,9 @@ def test_inputs_keep_the_names_of_their_columns(tmp_path, file_format):
     assert list(tfrobust.export_model(tmp_path / "model.keras", path).inputs) == list(frame)
     inputs = {"0": frame["0"].to_numpy(object), "Länge (mm)": frame["Länge (mm)"].to_numpy("f")}
     expected = predict_scores(tmp_path / "model.keras", frame)
-    np.testing.assert_allclose(file_format.compute_probabilities(path, inputs), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        file_format.compute_outputs(path, inputs)["probabilities"], expected, atol=1e-5
+    )
 
 
 def test_only_an_earlier_export_is_replaced(tmp_path, model_path):

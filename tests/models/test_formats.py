@@ -12,7 +12,7 @@ from tfrobust import InputError, Linf, networks
 from tfrobust.attacks import surrogates
 from tfrobust.bounds import Verifier
 from tfrobust.models import formats
-from tfrobust.networks.preprocessing import add_standardization
+from tfrobust.models.standardized import add_standardization
 
 X = np.random.default_rng(0).random((4, 6, 2), np.float32)
 CUSTOM_SOURCE = """

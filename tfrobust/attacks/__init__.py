@@ -2,6 +2,7 @@
 
 from tfrobust.attacks.apgd import Apgd
 from tfrobust.attacks.base import Attack, Problem
+from tfrobust.attacks.decision import RaySearch
 from tfrobust.attacks.edits import ColumnSearch, EditSearch
 from tfrobust.attacks.fab import Fab
 from tfrobust.attacks.minimum_norm import MinimumNorm
@@ -25,6 +26,7 @@ __all__ = [
     "NAttack",
     "Pgd",
     "Problem",
+    "RaySearch",
     "RowAttack",
     "RowProblem",
     "Square",

@@ -33,10 +33,10 @@ class RowProblem:
         trees: Trees | None = None,
     ) -> None:
         self.threat, self.labels, self.trees = threat, labels, trees
-        self._logits_fn, self._shape = logits_fn, x.shape[1:]
+        self._logits_fn, self.shape = logits_fn, x.shape[1:]
         self.x, region = x.reshape(len(x), -1), threat.create_region(tf.constant(x))
         self.scale, self.integer, marks = (
-            np.broadcast_to(array, self._shape).ravel()
+            np.broadcast_to(array, self.shape).ravel()
             for array in (threat.limits.scale, threat.integer, threat.missing_marks)
         )
         arrays = threat.get_region_arrays()
@@ -54,11 +54,16 @@ class RowProblem:
         self.high = np.where(self.integer, high, np.minimum(high, self.x + max_change))
         self.editable_mask = self.low < self.high
 
+    def compute_ranges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `low` and `high` as they would be at an unlimited radius."""
+        region = self.threat.create_region(tf.constant(self.x.reshape(-1, *self.shape)), 1e6)
+        return region.low.numpy().reshape(self.x.shape), region.high.numpy().reshape(self.x.shape)
+
     def compute_margins(self, candidates: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Returns the largest other logit minus the label's: positive if the prediction differs."""
         if not len(rows):
             return np.zeros(0, np.float32)
-        logits, labels = self._logits_fn(candidates.reshape(-1, *self._shape)), self.labels[rows]
+        logits, labels = self._logits_fn(candidates.reshape(-1, *self.shape)), self.labels[rows]
         is_label = np.arange(logits.shape[1]) == labels[:, None]
         margins = np.where(is_label, -np.inf, logits).max(1) - logits[is_label]
         margins = np.where(logits.argmax(1) != labels, np.maximum(margins, 1e-30), margins)

@@ -94,7 +94,8 @@ def run_export(**flags: Any) -> None:
     summary = tfrobust.export_model(**flags)
     print(f"Wrote {summary.path}.")
     print(f"Inputs: {format_names(f'{name}: {spec}' for name, spec in summary.inputs.items())}")
-    print(f"Output: probabilities of {format_names(summary.classes)}")
+    print(f"Outputs: {format_names(summary.outputs)}")
+    print(f"Classes: {format_names(summary.classes)}")
     print(
         f"On {summary.checked_count} synthetic inputs, it differs from `tfrobust predict` by at "
         f"most {summary.max_difference:.1e}."

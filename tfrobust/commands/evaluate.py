@@ -96,7 +96,7 @@ def _prepare_pair(options: EvaluateOptions, task: _Task, model: StoredModel) -> 
 
 def _create_record(options: EvaluateOptions, tasks: list[_Task]) -> RunRecord:
     flags = format_groups(options, stored_model.ModelOptions, ComparisonOptions, SourceOptions)
-    flags |= format_groups(options, stored_model.ReferenceOptions)
+    flags |= format_groups(options, stored_model.ReferenceOptions, stored_model.QueryOptions)
     del flags["trust_model_code"]  # A stored flagfile must not grant it.
     flags |= tasks[0].threat.flags | format_groups(options, EvaluationOptions)
     if options.false_positive_rate is None:  # Repeating these flags must not request the default.
@@ -112,7 +112,15 @@ def _create_record(options: EvaluateOptions, tasks: list[_Task]) -> RunRecord:
 
 def _evaluate_task(task: _Task, options: EvaluateOptions, run: RunDirectory) -> Report:
     examples = task.examples
-    evaluator = Evaluator(task.model.network, task.classes, task.threat, options, run)
+    evaluator = Evaluator(
+        task.model.network,
+        task.classes,
+        task.threat,
+        options,
+        run,
+        task.model.calibration,
+        options.query_budget,
+    )
     report = evaluator.compute_report(
         LabeledInputs(examples.x, examples.labels, examples.groups), examples.modality
     )

@@ -6,8 +6,9 @@ from pathlib import Path
 from tfrobust.data.schema import Schema
 from tfrobust.experiments import stored_model
 from tfrobust.experiments.keywords import accept_keywords
-from tfrobust.export import ExportSummary, select_format, write_model
+from tfrobust.export import ExportSummary, ServedModel, select_format, write_model
 from tfrobust.modalities.base import Modality
+from tfrobust.networks.precision import use_float32
 from tfrobust.utils import outputs
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import PathLike, define_option
@@ -37,4 +38,6 @@ def export_model(options: ExportOptions) -> ExportSummary:
         model = stored_model.load_classifier(options)
         schema = model.schema or Schema()
         modality = schema.modality or Modality()
-        return write_model(model.network, modality, schema.classes, model.threat, path)
+        served = ServedModel(model.network, modality, model.calibration, model.outlier_detector)
+        with use_float32(model.network):
+            return write_model(served, schema, model.threat, path)

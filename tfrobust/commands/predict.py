@@ -61,6 +61,7 @@ def _attack_predictions(
         attacked_class=threat.options.attacked_class,
         analyses=(),
         exclude_training=False,
+        query_budget=options.query_budget,
     )
     assert report.verdicts is not None
     stable = report.verdicts.stable
@@ -83,8 +84,9 @@ def predict(options: PredictOptions) -> pd.DataFrame:
     """Classifies new inputs with a model file.
 
     Returns:
-        A row for each input, with `input`, `prediction`, `confidence` and `score_CLASS`. With
-        `epsilon` or `attacks`, it also has `robust` and `trusted`.
+        A row for each input, with `input`, `prediction`, `confidence` and `score_CLASS`. A model
+        that `train` calibrated adds `probability_CLASS` and `outlier`. With `epsilon` or
+        `attacks`, it also has `robust` and `trusted`.
     """
     if options.data is None:
         raise InputError("Name the inputs with --data: a .csv, an .npz, an image or a directory.")
@@ -102,14 +104,19 @@ def predict(options: PredictOptions) -> pd.DataFrame:
     if is_attacked:
         threat = resolve_threat(fill_default_radius(options, None), examples.modality)
         validate_inputs(threat.ball, examples.x, "The inputs")
-    scores, predictions, classes = model.classify_examples(examples)
+    scores, predictions, classes, probabilities, outlier_mask = model.classify_examples(examples)
+    confidences = scores if probabilities is None else probabilities
     columns: dict[str, object] = {
         "input": examples.names,
         "prediction": np.array(classes, object)[predictions],
-        "confidence": scores[np.arange(len(scores)), predictions],
+        "confidence": confidences[np.arange(len(scores)), predictions],
     }
     if is_attacked:
         columns |= _attack_predictions(model.network, examples.x, threat, classes, options)
     if len(classes) <= _MAX_SCORE_COLUMNS:
         columns |= {f"score_{name}": scores[:, index] for index, name in enumerate(classes)}
+        for index, name in enumerate(classes if probabilities is not None else []):
+            columns[f"probability_{name}"] = confidences[:, index]
+    if outlier_mask is not None:
+        columns["outlier"] = outlier_mask.astype(np.int8)
     return pd.DataFrame(columns)

@@ -47,7 +47,7 @@ class SelectionOptions(ValidatedOptions):
         50, "The number of examples to choose. A fifth is a random test split.", low=1, high=5000
     )
     out: PathLike | None = define_option(
-        None, "The .csv to write, and for images a contact sheet beside it. Default: no file."
+        None, "The .csv to write, with a labeling page beside it. Default: no file."
     )
     encoder: PathLike = define_option("auto", "As in tfrobust train. none compares the pixels.")
     bounds: Range | None = define_option(
@@ -226,8 +226,7 @@ def suggest_examples(options: SuggestOptions) -> pd.DataFrame:
         for warning in pool.warnings:
             logger.warning(warning)
         if path and guard:
-            for label_path in pool.modality.list_label_paths(path):
-                guard.require_replaceable(label_path)
+            guard.require_replaceable(labeling.get_page_path(path))
         label_column = options.label_column or pool.modality.get_label_column()
         if label_column == SPLIT_COLUMN:
             raise InputError(f"The output has a column {SPLIT_COLUMN!r}. Rename --label_column.")
@@ -239,4 +238,7 @@ def suggest_examples(options: SuggestOptions) -> pd.DataFrame:
             columns = {str(options.group_column): pool.groups[indices], **columns}
         if path is None:
             return labeling.build_label_table(pool.select(indices), columns, Path())
-        return pool.modality.write_label_files(path, pool.select(indices), columns)
+        classes = (
+            model.schema.classes if model and model.schema else labels.list_classes(pool.labels)
+        )
+        return pool.modality.write_label_files(path, pool.select(indices), columns, classes)

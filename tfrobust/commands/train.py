@@ -11,6 +11,7 @@ from tfrobust import networks
 from tfrobust.data import Examples, Splits, named, sample_examples
 from tfrobust.data.labels import LabelEncoder
 from tfrobust.evaluation import Diagnostic, Report
+from tfrobust.evaluation.predictor import Predictor
 from tfrobust.evaluation.report import SplitMetrics, TrainingSummary, summarize_report
 from tfrobust.experiments import estimate
 from tfrobust.experiments.evaluation import (
@@ -30,6 +31,7 @@ from tfrobust.experiments.options import (
     ThreatOptions,
 )
 from tfrobust.experiments.plan import Plan, adopt_stored_defaults, resolve_plan
+from tfrobust.experiments.reliability import fit_reliability
 from tfrobust.experiments.run import open_run
 from tfrobust.experiments.training import train_network
 from tfrobust.experiments.training_config import MIN_DEFAULT_STEPS
@@ -161,7 +163,14 @@ def _train_and_evaluate(
         )
         train_network(baseline, run, "baseline")
         side_metrics["baseline"] = measure_split(test, options.attacks)
-    result = train_network(plan, run)
+    result, modality = train_network(plan, run), splits.modality
+    plain = result.teacher.plain_model or modality.fit_plain_model(
+        splits, plan.threat.ball, result.teacher.network, plan.network, options.seed
+    )
+    predictor = Predictor(plan.network, modality)
+    calibration, detector = fit_reliability(
+        predictor, splits, plain, result.threshold is not None, options.seed
+    )
     if run.is_chief:
         threat = get_option_values(plan.threat.options, ThreatOptions)
         model = StoredModel(
@@ -170,11 +179,15 @@ def _train_and_evaluate(
             threat,
             splits.training_index,
             threshold=result.threshold,
+            calibration=calibration,
+            outlier_detector=detector,
         )
         save_model(run / "model.keras", model)
         write_csv(run / "split.csv", _build_split_table(splits))
 
-    report = evaluator.compute_report(get_inputs(test), splits.modality)
+    evaluator = dataclasses.replace(evaluator, calibration=calibration)
+    report = evaluator.compute_report(get_inputs(test), modality)
+    report = evaluator.add_plain_baseline(report, get_inputs(test), plain)
     training_sample = sample(splits.train_sample, min(len(test), _TRAINING_SAMPLE_COUNT))
     training_report = evaluator.measure_examples(get_inputs(training_sample))
     side_metrics["train"] = summarize_report(training_report)
@@ -189,9 +202,10 @@ def _train_and_evaluate(
         repeated_test_examples=splits.exclusion.count,
         stages=result.stages,
         learned_nothing=report.is_degenerate and not fits_training,
+        outlier_rate=float(predictor.classify_inputs(test.x, detector)[1].mean()),
         **side_metrics,  # type: ignore[typeddict-item]
     )
-    notes = [*result.teacher_notes, *(note for stage in result.stages for note in stage["notes"])]
+    notes = [*result.teacher.notes, *(note for stage in result.stages for note in stage["notes"])]
     if copy_count := splits.validation_copy_count:
         notes.append(f"{copy_count:,} copies of training examples were excluded from validation.")
     diagnostics = [Diagnostic(note) for note in [*notes, *splits.warnings]]

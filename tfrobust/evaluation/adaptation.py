@@ -61,6 +61,8 @@ def adapt_rounds(rounds: Iterable[Round], threat: Ball, engine: Engine) -> Itera
                 attack=edit_attack,
                 adaptive=round_.adaptive and is_refinement,
             )
+        elif isinstance(attack, attacks.Square) and engine.classifier.trees is None:
+            yield round_
         elif not attack.uses_gradients:
             yield from _plan_query_rounds(round_, threat, engine)
 

@@ -9,6 +9,7 @@ import numpy as np
 from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.evaluation.report import (
     ColumnSensitivity,
+    CorruptionPoint,
     CurvePoint,
     DetectionPoint,
     Remark,
@@ -41,6 +42,7 @@ class Section(TypedDict, total=False):
     radius_curve: list[CurvePoint]
     wasserstein: list[WassersteinPoint]
     detection_curve: list[DetectionPoint]
+    corruptions: list[CorruptionPoint]
     single_edit_accuracy: float
     balanced_single_edit_accuracy: float
     single_edit_examples: int

@@ -7,6 +7,7 @@ import numpy as np
 
 from tfrobust.evaluation import suites
 from tfrobust.evaluation.attack_runner import AttackRunner
+from tfrobust.evaluation.budget import check_convergence
 from tfrobust.evaluation.report import Diagnostic
 
 _SAMPLE_SIZE = 64
@@ -18,7 +19,9 @@ def run_checks(
 ) -> list[Diagnostic]:
     """Checks the attacks that `runner` has run. Signs of gradient masking add one more attack."""
     diagnostics = []
-    if not runner.context.engine.capabilities.has_gradients:
+    if suite.query_budget:
+        diagnostics += check_convergence(runner, suite.query_budget)
+    elif not runner.context.engine.capabilities.has_gradients:
         diagnostics += _check_query_search(runner) if suite.is_complete else []
     elif symptoms := [
         *_check_gradients(runner, uses_bpda),

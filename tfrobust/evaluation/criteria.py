@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -71,6 +71,10 @@ class Criterion:
     def create_scorer(self, runner: AttackRunner, labels: np.ndarray, classes: list[str]) -> Scorer:
         return Scorer(runner, labels, classes)
 
+    def find_offsets(self, scorer: Scorer) -> np.ndarray:
+        """Returns what to add to the logits of a model whose threshold is set on these examples."""
+        return np.zeros(len(scorer.classes), np.float32)
+
     def check_report(self, report: Report) -> list[Diagnostic]:
         return []
 
@@ -126,6 +130,9 @@ class Evasion(Criterion):
         self, runner: AttackRunner, labels: np.ndarray, classes: list[str]
     ) -> Detector:
         return Detector(runner, labels, classes, self.find_class_index(classes))
+
+    def find_offsets(self, scorer: Scorer) -> np.ndarray:
+        return cast(Detector, scorer).find_offsets(self.false_positive_rate)
 
     def check_report(self, report: Report) -> list[Diagnostic]:
         return check_false_positive_rate(report, self.false_positive_rate)

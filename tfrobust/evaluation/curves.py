@@ -17,6 +17,8 @@ from tfrobust.utils.errors import InputError
 
 _DEFAULT_RADIUS_FRACTIONS = (0.25, 0.5, 0.75)
 _DEFAULT_GAMMAS, _DEFAULT_WASSERSTEIN_SAMPLE_SIZE = (10.0, 3.0, 1.0, 0.3, 0.1), 64
+# On larger inputs, which large models take, these two searches would outlast the suite.
+_MAX_CURVE_INPUT_SIZE = 3 * 96 * 96
 _MINIMUM_NORM_ROUND = Round("minimum norm", attacks.MinimumNorm(), 40, targets=3)
 _WASSERSTEIN_ROUND = Round("wasserstein", attacks.WassersteinAscent(), 15, smoothed=True)
 
@@ -40,16 +42,19 @@ def compute_radius_curve(examples: AttackedExamples, radii: Sequence[float] | No
     """Reuses the results of `runner`: attack success is monotonic in the radius.
 
     After a complete suite, one minimum-norm search gives all points below the threat's radius,
-    unless the threat or the model is discrete.
+    unless the threat or the model is discrete, or the inputs are large.
     """
     runner, labels, suite, uses_bpda = vars(examples).values()
     if not suite.rounds:
         return Section(radius_curve=[])
     epsilon, has_edits = runner.threat.epsilon, not runner.threat.is_continuous
-    if radii is None:
+    if radii is None and suite.query_budget:
+        radii = []
+    elif radii is None:
         radii = [fraction * epsilon for fraction in _DEFAULT_RADIUS_FRACTIONS]
         radii = np.unique(np.ceil(radii)).tolist() if has_edits else radii
     rounds = plan_quick_rounds(runner.x.shape[1:]) if suite.is_complete else suite.rounds
+    rounds = suite.rounds if suite.query_budget else rounds
     rounds = [*(plan_gradient_rounds(True) if uses_bpda else []), *rounds]
 
     def find_robust_mask(radius: float, mask: np.ndarray) -> np.ndarray:
@@ -69,6 +74,7 @@ def compute_radius_curve(examples: AttackedExamples, radii: Sequence[float] | No
     rerun_mask = correct  # the examples on which `rounds` run again at each smaller radius
     is_discrete = has_edits or "integer" in runner.threat.constraints
     is_smooth = runner.context.engine.capabilities.has_gradients and not is_discrete
+    is_smooth &= runner.context.engine.sample[0].size <= _MAX_CURVE_INPUT_SIZE
     if suite.is_complete and smaller_radii and is_smooth:
         round_ = dataclasses.replace(_MINIMUM_NORM_ROUND, smoothed=uses_bpda)
         runner.attack_examples(np.flatnonzero(correct & ~mask), round_, "radius curve: ")
@@ -102,6 +108,7 @@ def compute_wasserstein_curve(
     engine, ball, indices = runner.context.engine, runner.threat, np.flatnonzero(labels >= 0)
     if gammas is None:
         is_applicable = engine.capabilities.gradients == "exact" and ball.is_continuous
+        is_applicable &= engine.sample[0].size <= _MAX_CURVE_INPUT_SIZE
         gammas = _DEFAULT_GAMMAS if suite.is_complete and is_applicable else ()
         indices = runner.context.sample_indices(labels >= 0, _DEFAULT_WASSERSTEIN_SAMPLE_SIZE)
     scale = np.where(ball.limits.scale > 0, ball.limits.scale, 1)

@@ -30,6 +30,10 @@ class Detector(Scorer):
     class_index: int
 
     @property
+    def positive_class(self) -> int:
+        return self.class_index
+
+    @property
     def attacked_indices(self) -> np.ndarray:
         """The examples of the class, and the unlabeled examples that are predicted as it."""
         classes = np.where(self.labels >= 0, self.labels, self.clean_runner.predictions)
@@ -50,6 +54,12 @@ class Detector(Scorer):
         """Returns, for each rate, the lowest score that at most that rate of negatives exceed."""
         scores = np.sort(self.clean_scores[self._negative_mask])[::-1]
         return scores[(np.array(rates) * len(scores) + 1e-9).astype(int)]
+
+    def find_offsets(self, rate: float) -> np.ndarray:
+        """Returns the offsets of the logits at which at most `rate` of negatives are detected."""
+        threshold = float(self.find_thresholds([rate])[0]) if self._negative_mask.any() else 0.0
+        threshold += 1e-4 + 1e-6 * abs(threshold)  # Tied scores stay below it in float32.
+        return np.float32(-threshold) * (np.arange(len(self.classes)) == self.class_index)
 
     def check_degenerate_scores(self) -> list[str]:
         """Returns a message if the scores are NaN, constant or at chance, or all are detections.
@@ -125,7 +135,7 @@ class Detector(Scorer):
             return []
         thresholds = self.find_thresholds(rates)
         attacked_scores = None
-        if suite.rounds:
+        if suite.rounds and not suite.query_budget:
             rounds = suite.rounds
             if suite.is_complete:
                 untargeted, targeted, _ = suites.plan_gradient_rounds(uses_bpda)

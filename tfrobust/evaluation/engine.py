@@ -93,7 +93,7 @@ class Engine:
             and classifier.network is not None
             and supports_xla(model, sample)
         )
-        self._traces = TraceCache(self.strategy, uses_xla)
+        self._traces = TraceCache(self.strategy, uses_xla, self.capabilities.has_gradients)
         value_count = 1_600_000 if hardware.has_gpu() else 200_000
         self.batch_size = 2 ** int(math.log2(np.clip(value_count // sample[0].size, 8, 2048)))
         self.batch_size //= GRADIENT_DRAW_COUNT if self.is_stochastic else 1
@@ -189,12 +189,12 @@ class Engine:
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
             if not self._traces.uses_xla:
                 raise
-        self._traces = TraceCache(self.strategy, uses_xla=False)  # An op has no XLA kernel.
+        self._traces = TraceCache(self.strategy, False, True)  # An op has no XLA kernel.
         return self._map_batches(run_batch, arrays, width)
 
     def compute_logits(self, x: np.ndarray) -> np.ndarray:
         if isinstance(self.classifier, NumpyClassifier):  # A call is costly, so no batch is split.
-            return self.classifier.compute_logits(x)
+            return self.output_format.to_logits(self.classifier.query_model(x)).numpy()
         return self._run_traced("logits", lambda _, x: self._create_logits_fn()(x), [x])
 
     def compute_gradients(self, x: np.ndarray, labels: np.ndarray, uses_bpda: bool) -> np.ndarray:
@@ -288,6 +288,8 @@ class Engine:
         """
 
         def predict_batch(x: np.ndarray) -> np.ndarray:
+            if isinstance(self.classifier, NumpyClassifier):
+                return self.output_format.predict_classes(self.classifier.query_model(x))
             padded = np.resize(x, (hardware.round_up_batch_size(len(x)), *x.shape[1:]))
             return self.output_format.predict_classes(self._call_model(padded))[: len(x)]
 

@@ -22,14 +22,18 @@ from tfrobust.evaluation import (
     suites,
     verification,
 )
-from tfrobust.evaluation.adaptation import adapt_suite
 from tfrobust.evaluation.analysis import Analysis, AttackedExamples, Section, merge_sections
 from tfrobust.evaluation.attack_runner import AttackRunner, Context
+from tfrobust.evaluation.budget import plan_model_suite
 from tfrobust.evaluation.criteria import create_criterion
 from tfrobust.evaluation.engine import GRADIENT_DRAW_COUNT, VOTE_COUNT
+from tfrobust.evaluation.preprocessing_check import check_preprocessing
+from tfrobust.evaluation.probabilities import add_score_metrics
 from tfrobust.evaluation.report import Diagnostic, Report, Verdicts
 from tfrobust.evaluation.result_cache import ResultCache
 from tfrobust.evaluation.scorer import Scorer
+from tfrobust.models.base import NumpyClassifier
+from tfrobust.networks.calibration import Calibration, get_calibration
 from tfrobust.registries import MODALITIES
 from tfrobust.threats import L0, Ball
 from tfrobust.utils import hardware
@@ -63,13 +67,16 @@ def evaluate(
     column_names: Sequence[str] | None = None,
     groups: ArrayLike | None = None,
     exclude_training: bool = True,
+    query_budget: int | None = None,
     analyses: Sequence[Analysis] | None = None,
+    calibration: Calibration | None = None,
 ) -> Report:
     """Measures the fraction of predictions that withstand every attack within `threat`.
 
     Args:
-        model: A Keras classifier, any callable from a float32 batch to class scores, or an object
-            with scikit-learn's `predict_proba`.
+        model: A Keras classifier, a PyTorch module, an ONNX Runtime session, an object with
+            scikit-learn's `predict_proba`, a LightGBM or XGBoost booster, or a function from a
+            float32 batch to class scores or, in NumPy, to labels. Images are channels-last.
         data: (x, y), x alone, or a `tf.data.Dataset` of either. uint8 images are scaled to the
             threat's bounds. Without labels, the result is the stability of the predictions.
         threat: `Linf`, `L2` or, for rows, `L0`.
@@ -91,7 +98,12 @@ def evaluate(
         groups: Each example's subject, such as a patient. The intervals then count subjects.
         exclude_training: Whether to treat the model's training examples and their copies as
             unlabeled. They are known for a model from `networks.load` or `train`.
+        query_budget: For a model without exact gradients, the most inputs that it is given for
+            each example. Default: 1,000 for `quick` and 5,000 for `standard` on images or with
+            only labels, and otherwise no limit.
         analyses: What follows the attacks, in place of the audit that `edit_threat` selects.
+        calibration: Gives the probabilities that are scored. Default: that of a model from
+            `networks.load` or `train`.
 
     Returns:
         The metrics, and in `verdicts` the result for each example, in input order.
@@ -104,7 +116,8 @@ def evaluate(
         raise InputError("threat must be Linf, L2 or L0. For the Wasserstein attack, pass gammas.")
     curves.validate_curve_options(threat, radii, gammas)
     engine, x, labels, names = inputs.prepare_inputs(model, data, threat, classes, jit_compile)
-    suite = adapt_suite(suites.plan_suite(attacks, x.shape[1:], len(names)), threat, engine)
+    suite = plan_model_suite(attacks, engine, threat, query_budget)
+    analyses = () if suite.query_budget else analyses
     if analyses is None:
         column_names = column_names or inputs.get_column_names(model, data)
         keywords = {"edit_threat": edit_threat, "column_names": column_names}
@@ -120,8 +133,14 @@ def evaluate(
     scored_labels = population.hide_labels(labels, is_copy)
     scorer = create_criterion(attacked_class).create_scorer(runner, scored_labels, names)
 
-    report = _compute_report(scorer, suite, analyses, self_check, attacked_class)
-    report = report.with_diagnostics(
+    calibration = calibration or get_calibration(model)
+    # A calibrated model is one that tfrobust trained, which holds its own preprocessing.
+    failures = check_preprocessing(runner, scored_labels) if self_check and not calibration else []
+    report = _compute_report(scorer, suite, analyses, self_check, attacked_class, failures)
+    if isinstance(engine.classifier, NumpyClassifier) and not engine.capabilities.has_gradients:
+        queries = engine.classifier.query_count
+        report = dataclasses.replace(report, queries=queries, query_budget=suite.query_budget)
+    report = add_score_metrics(report, runner, scored_labels, calibration).with_diagnostics(
         *checks.check_labels(labels, names, is_inferred=classes is None)
     )
     report = population.describe_exclusion(report, labels, is_copy)
@@ -141,12 +160,15 @@ def _compute_report(
     analyses: Sequence[Analysis],
     self_check: bool,
     attacked_class: str | int | None,
+    failures: list[str],
 ) -> Report:
     """Checks the clean predictions, then verifies, attacks and analyzes the attacked examples."""
     runner, labels = scorer.clean_runner, scorer.labels
     context, threat = runner.context, runner.threat
     defects = scorer.check_degenerate_scores()
-    failures = checks.check_class_order(runner.predictions, labels, scorer.classes) or defects
+    failures = (
+        checks.check_class_order(runner.predictions, labels, scorer.classes) or failures or defects
+    )
     diagnostics = [Diagnostic(message, is_failure=True) for message in failures]
     diagnostics += checks.check_decision_rule(runner)
     if not self_check:
@@ -217,18 +239,20 @@ def run_attacks(
     """Runs the suite's rounds. Returns a diagnostic for each adaptation to the model."""
     if not suite.rounds:
         return [Diagnostic("No attack was run, so robustness is unknown.", is_failure=True)]
-    messages = list(suite.warnings)
+    messages = [*suite.warnings, *runner.context.engine.classifier.notes]
     if runner.context.engine.is_stochastic:
         messages.append(
             f"The model is random at inference. Attacks average {GRADIENT_DRAW_COUNT} calls. A "
             f"prediction is the mode of {VOTE_COUNT} calls, and is robust only if all agree."
         )
-    if suite.is_complete:
+    if suite.is_complete and not suite.query_budget:
         # A misclassified example counts for stability alone, so it gets only short attacks.
         misclassified = (labels >= 0) & (runner.predictions != labels) & ~verified_mask
         runner.skipped_mask = verified_mask | misclassified
         indices = np.flatnonzero(misclassified & runner.stable_mask)
         rounds = [r for r in suites.plan_gradient_rounds(uses_bpda) if r.share == 1]
+        if not runner.context.engine.capabilities.has_gradients:
+            rounds = [suites.plan_gradient_free_round(runner.x.shape[1:], 100)]
         runner.attack_subset(indices, rounds, "misclassified: ")
     if uses_bpda:
         messages.append("The model has step functions that mask its gradient, so BPDA was added.")

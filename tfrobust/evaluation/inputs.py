@@ -67,7 +67,8 @@ def get_column_names(model: object, data: EvaluationData) -> list[str] | None:
     x = data[0] if isinstance(data, tuple | list) and len(data) == 2 else data
     expected_names = list(map(str, getattr(model, "feature_names_in_", ())))
     names = list(map(str, x.columns)) if isinstance(x, pd.DataFrame) else expected_names
-    if expected_names and names != expected_names:
+    # LightGBM replaces the spaces in a name.
+    if expected_names not in ([], names, [name.replace(" ", "_") for name in names]):
         raise InputError(
             f"The estimator takes the columns {format_names(expected_names)}, and x has "
             f"{format_names(names)}. Pass x[model.feature_names_in_]."
@@ -91,7 +92,9 @@ def prepare_inputs(
     validate_inputs(threat, x, "The inputs")
     sample = threat.convert_inputs(x.sample(16)).numpy()
     get_column_names(model, data)  # Refuses columns in another order.
-    engine = get_engine(create_classifier(model, sample), sample, jit_compile)
+    classifier = create_classifier(model, sample)
+    classifier.adopt_classes(lambda: list(map(str, classes or LabelEncoder.fit(y).classes)))
+    engine = get_engine(classifier, sample, jit_compile)
     classes = engine.classifier.classes if classes is None else classes
     class_count = engine.output_format.classes
     if classes is None:
@@ -115,7 +118,10 @@ def predict_logits(
     """Returns the float32 logits of `x` and the class names. `threat` gives the input bounds."""
     engine, x, _, names = prepare_inputs(model, x, threat, classes)
     chunks = (threat.convert_inputs(chunk).numpy() for chunk in x.iter_chunks())
-    logits = np.concatenate([engine.compute_logits(chunk) for chunk in chunks])
+    return validate_logits(np.concatenate(list(map(engine.compute_logits, chunks)))), names
+
+
+def validate_logits(logits: np.ndarray) -> np.ndarray:
     if (nan_mask := np.isnan(logits).any(1)).any():
         raise InputError(f"The model returns NaN for input {nan_mask.argmax() + 1}.")
-    return logits, names
+    return logits

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from tfrobust.evaluation import checks, suites
-from tfrobust.evaluation.adaptation import adapt_suite
 from tfrobust.evaluation.attack_runner import AttackRunner, Context
+from tfrobust.evaluation.budget import plan_model_suite
 from tfrobust.evaluation.criteria import Evasion
 from tfrobust.evaluation.engine import Engine
 from tfrobust.evaluation.evaluator import run_attacks
@@ -52,6 +52,13 @@ class _ShiftedEngine:
         return self.engine.run_attack(round_, threat, batch, seed, self.offsets)
 
 
+def shift_context(context: Context, offsets: np.ndarray) -> Context:
+    """Returns `context` for the model with `offsets`, one for each class, added to its logits."""
+    return dataclasses.replace(
+        context, engine=cast(Engine, _ShiftedEngine(context.engine, offsets))
+    )
+
+
 def evaluate_at_rate(
     report: Report, inputs: Inputs, threat: Ball, attacks: suites.SuiteRequest, criterion: Evasion
 ) -> MatchedResult:
@@ -61,17 +68,11 @@ def evaluate_at_rate(
     context = Context(engine, ResultCache(None, engine), report.seed, shows_progress=False)
     runner = AttackRunner(context, x, threat)
     detector = criterion.create_scorer(runner, labels, classes)
-    scores, threshold = (
-        detector.clean_scores,
-        float(detector.find_thresholds([criterion.false_positive_rate])[0]),
-    )
-    threshold += 1e-4 + 1e-6 * abs(threshold)  # Tied scores stay below it in float32.
-    offsets = np.float32(-threshold) * (np.arange(len(classes)) == detector.class_index)
-    shifted = cast(Engine, _ShiftedEngine(engine, offsets))
-    context = dataclasses.replace(context, engine=shifted)
+    scores, offsets = detector.clean_scores, criterion.find_offsets(detector)
+    context, threshold = shift_context(context, offsets), -offsets[detector.class_index]
 
     is_positive, stable = labels == detector.class_index, np.zeros(len(labels), bool)
-    suite = adapt_suite(suites.plan_suite(attacks, x.shape[1:], len(classes)), threat, engine)
+    suite = plan_model_suite(attacks, engine, threat, report.query_budget)
     indices, diagnostics = np.flatnonzero(is_positive & (scores > threshold)), []
     if len(indices) and suite.rounds:
         attacked = AttackRunner(context, x.select(indices), threat)

@@ -85,6 +85,7 @@ def _compute_class_metrics(
     labels = verdicts.labels
     masks = verdicts.clean, verdicts.robust, verdicts.verified
     subsets = labels, verdicts.predictions, *(labels[mask] for mask in masks)
+    subsets += (verdicts.predictions[labels >= 0],)
     return [
         ClassMetrics(
             name=name,
@@ -93,8 +94,9 @@ def _compute_class_metrics(
             clean_accuracy=clean / count if count else None,
             robust_accuracy=robust / count if count and was_attacked else None,
             verified_accuracy=verified / count if count and verdicts.proved is not None else None,
+            precision=clean / labeled_predicted if labeled_predicted else None,
         )
-        for name, count, predicted, clean, robust, verified in zip(
+        for name, count, predicted, clean, robust, verified, labeled_predicted in zip(
             classes, *map(count_by_class, subsets), strict=True
         )
     ]

@@ -41,6 +41,7 @@ class ClassMetrics(TypedDict):
     clean_accuracy: float | None
     robust_accuracy: float | None
     verified_accuracy: NotRequired[float | None]
+    precision: NotRequired[float | None]
 
 
 class PoolEstimate(TypedDict):
@@ -71,6 +72,45 @@ class DetectionPoint(TypedDict):
     false_positive_rate: float
     recall: float
     robust_recall: float | None
+
+
+class ReliabilityBin(TypedDict):
+    """The examples whose probability is in one tenth of [0, 1], and the outcome's frequency."""
+
+    probability: float
+    frequency: float
+    examples: int
+
+
+class ThresholdPoint(TypedDict):
+    """The clean rates if the positive class is predicted from this probability on."""
+
+    probability: float
+    recall: float
+    precision: float
+    false_positive_rate: float
+
+
+class CorruptionPoint(TypedDict):
+    name: str
+    severity: int  # from 1, which is mild, to 3
+    accuracy: float
+
+
+class PlainBaseline(TypedDict):
+    """A model without a defence, trained on the same labels."""
+
+    name: str
+    clean_accuracy: float
+    robust_accuracy: float | None
+    balanced_clean_accuracy: float
+    balanced_robust_accuracy: float | None
+    auc: float | None
+    examples: int
+    attacked_examples: int
+    recall: NotRequired[float]
+    robust_recall: NotRequired[float | None]
+    false_positive_rate: NotRequired[float]
 
 
 class ColumnSensitivity(TypedDict):
@@ -139,6 +179,7 @@ class TrainingSummary(TypedDict):
     stages: list[StageRecord]
     learned_nothing: bool
     train: SplitMetrics
+    outlier_rate: NotRequired[float]  # of the scored test examples
     baseline: NotRequired[SplitMetrics]
     transductive: NotRequired[SplitMetrics]
 
@@ -251,6 +292,19 @@ class Report:
     average_precision: float | None = dataclasses.field(default=None, repr=False)
     detection_curve: list[DetectionPoint] = dataclasses.field(default_factory=list, repr=False)
     remarks: dict[str, Remark] = dataclasses.field(default_factory=dict, repr=False)  # by title
+    auc: float | None = None
+    brier_score: float | None = dataclasses.field(default=None, repr=False)
+    calibration_error: float | None = None
+    is_calibrated: bool = dataclasses.field(default=False, repr=False)
+    reliability: list[ReliabilityBin] = dataclasses.field(default_factory=list, repr=False)
+    positive_class: str | None = dataclasses.field(default=None, repr=False)
+    thresholds: list[ThresholdPoint] = dataclasses.field(default_factory=list, repr=False)
+    # A row for each true class, and a column for each predicted one.
+    confusion_matrix: list[list[int]] | None = dataclasses.field(default=None, repr=False)
+    corruptions: list[CorruptionPoint] = dataclasses.field(default_factory=list, repr=False)
+    plain_baseline: PlainBaseline | None = dataclasses.field(default=None, repr=False)
+    query_budget: int | None = dataclasses.field(default=None, repr=False)  # for each example
+    queries: int | None = dataclasses.field(default=None, repr=False)  # in all, without gradients
     device: str | None = None
     split: str | None = None
     excluded_examples: int = 0

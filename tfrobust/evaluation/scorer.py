@@ -20,6 +20,11 @@ class Scorer:
     classes: list[str]
 
     @property
+    def positive_class(self) -> int | None:
+        """The class that a detector detects."""
+        return None
+
+    @property
     def attacked_indices(self) -> np.ndarray:
         """The examples that the adversary controls."""
         return np.arange(len(self.labels))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from tfrobust import attacks
 from tfrobust.attacks.square import MIN_IMAGE_SIDE
+from tfrobust.models.base import Capabilities
+from tfrobust.threats import Ball
 from tfrobust.utils import fields
 from tfrobust.utils.errors import InputError, suggest_name
 
@@ -76,6 +78,7 @@ class Suite:
     title: str
     rounds: list[Round]
     warnings: Sequence[str] = ()
+    query_budget: int | None = None  # If set, no other attack may query the model.
 
     @property
     def is_complete(self) -> bool:
@@ -129,6 +132,13 @@ def plan_gradient_rounds(uses_bpda: bool = False) -> list[Round]:
     if uses_bpda:
         return [dataclasses.replace(r, name=f"bpda {r.name}", smoothed=True) for r in rounds]
     return rounds
+
+
+def plan_short_rounds(shape: Shape, capabilities: Capabilities, threat: Ball) -> list[Round]:
+    """Returns one cheap attack, which is enough for a model without a defence."""
+    if capabilities.has_gradients and threat.is_continuous:
+        return plan_gradient_rounds()[:1]
+    return [plan_gradient_free_round(shape, 100)]
 
 
 def plan_quick_rounds(shape: Shape) -> list[Round]:

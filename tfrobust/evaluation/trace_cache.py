@@ -13,8 +13,12 @@ BatchFn = Callable[..., tf.Tensor]
 
 
 class TraceCache:
-    def __init__(self, strategy: tf.distribute.Strategy, uses_xla: bool) -> None:
-        self.uses_xla, self._strategy = uses_xla, strategy
+    """Without `pads_batches`, a model is queried on no more examples than the batch has."""
+
+    def __init__(
+        self, strategy: tf.distribute.Strategy, uses_xla: bool, pads_batches: bool
+    ) -> None:
+        self.uses_xla, self._strategy, self._pads_batches = uses_xla, strategy, pads_batches
         self._functions: dict[Hashable, tf.types.experimental.PolymorphicFunction] = {}
 
     def run_function(
@@ -31,7 +35,9 @@ class TraceCache:
         """
         count, replica_count = len(batch[0]), self._strategy.num_replicas_in_sync
         min_shard_size = math.ceil(count / replica_count)
-        shard_size = hardware.round_up_batch_size(min_shard_size)
+        shard_size = (
+            hardware.round_up_batch_size(min_shard_size) if self._pads_batches else min_shard_size
+        )
         if self.uses_xla:  # XLA compiles once for each shape, so the sizes are powers of 4.
             shard_size = 4 ** math.ceil(math.log(max(shard_size, 16), 4) - 1e-9)
             shard_size = min(shard_size, max(max_shard_size, min_shard_size))

@@ -9,6 +9,7 @@ from tfrobust.bounds import UnsupportedLayerError, Verifier
 from tfrobust.bounds.verifier import MAX_EXAMPLE_COST
 from tfrobust.evaluation import suites
 from tfrobust.evaluation.attack_runner import AttackRunner
+from tfrobust.models.base import NumpyClassifier
 from tfrobust.utils.errors import RunError, format_names
 from tfrobust.utils.progress import create_progress_bar
 
@@ -25,7 +26,9 @@ class Verification(NamedTuple):
 def verify_predictions(runner: AttackRunner, suite: suites.Suite) -> Verification:
     """Bounds the examples chunk by chunk, and stops after a chunk of which none is verified."""
     context, threat = runner.context, runner.threat
-    if not Verifier.supports_threat(threat) or context.engine.capabilities.gradients != "exact":
+    if not Verifier.supports_threat(threat) or isinstance(
+        context.engine.classifier, NumpyClassifier
+    ):
         return Verification()
     try:
         verifier = Verifier(context.engine.model)

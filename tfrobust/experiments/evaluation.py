@@ -15,15 +15,19 @@ from tfrobust.data.copies import Exclusion
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.labels import LabelEncoder
 from tfrobust.evaluation import Diagnostic, Report, pool, population
+from tfrobust.evaluation.inputs import prepare_inputs
+from tfrobust.evaluation.plain_baseline import measure_plain_model
 from tfrobust.experiments.options import AttackList, EvaluationOptions, RunOptions
 from tfrobust.experiments.threat import ThreatConfig
 from tfrobust.modalities.base import Modality
+from tfrobust.networks.calibration import Calibration
 from tfrobust.reporting.examples import build_examples_table
 from tfrobust.reporting.page import render_page
 from tfrobust.reporting.spreadsheet import write_csv
 from tfrobust.reporting.tensorboard import SummaryWriter
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.runs.record import CACHE_PATTERN, RunRecord
+from tfrobust.training.teachers.plain import PlainModel
 from tfrobust.utils import files
 from tfrobust.utils.fields import parse_numbers
 
@@ -62,6 +66,8 @@ class Evaluator:
     threat: ThreatConfig
     options: ReportOptions
     run: RunDirectory
+    calibration: Calibration | None = None
+    query_budget: int | None = None
 
     def _evaluate(self, examples: LabeledInputs, **keywords: Any) -> Report:
         return evaluation.evaluate(
@@ -76,6 +82,8 @@ class Evaluator:
             attacked_class=self.threat.options.attacked_class,
             groups=examples.groups,
             exclude_training=False,
+            calibration=self.calibration,
+            query_budget=self.query_budget,
             **keywords,
         )
 
@@ -115,6 +123,17 @@ class Evaluator:
         reports = report, self.measure_examples(unlabeled, self.options.attacks)
         samples = [pool.Sample(r.verdicts, np.arange(r.examples)) for r in reports if r.verdicts]
         return pool.add_pool_estimate(report, *samples)
+
+    def add_plain_baseline(
+        self, report: Report, examples: LabeledInputs, plain: PlainModel
+    ) -> Report:
+        ball, criterion, seed = self.threat.ball, self.threat.criterion, self.options.seed
+        indices = sample_examples(examples.labels, plain.max_example_count, seed)
+        data = examples.x.select(indices), examples.labels[indices]
+        inputs = prepare_inputs(plain.model, data, ball, self.classes, jit_compile=False)
+        count = plain.max_attacked_count if report.attacks else 0
+        baseline = measure_plain_model(plain.name, inputs, ball, criterion, seed, count)
+        return dataclasses.replace(report, plain_baseline=baseline)
 
     def compute_report(self, examples: LabeledInputs, modality: Modality) -> Report:
         options, threat = self.options, self.threat

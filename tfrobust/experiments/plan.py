@@ -68,6 +68,7 @@ class Plan:
         is_whitened = self.config.preprocessing == "zca"
         unwhiten = networks.get_unwhitening_matrix(self.network) if is_whitened else None
         method = self.config.method.create_method(self.threat.ball, unwhiten)
+        method = self.splits.modality.adapt_method(method, self.threat.options)
         return self.threat.criterion.adapt_method(method, self.splits.classes)
 
     def with_options(self, **changes: object) -> "Plan":

@@ -4,15 +4,14 @@ import dataclasses
 import logging
 from typing import TypeVar
 
-import keras
-
 from tfrobust.data import LoadedExamples, load_examples
 from tfrobust.data.options import DataSource, SourceOptions
 from tfrobust.data.schema import Schema
+from tfrobust.evaluation.budget import MIN_BUDGET
 from tfrobust.experiments.options import ThreatOptions
 from tfrobust.experiments.threat import fill_default_radius
 from tfrobust.modalities.base import Modality
-from tfrobust.networks.preprocessing import add_standardization
+from tfrobust.models.standardized import add_standardization
 from tfrobust.registries import MODALITIES
 from tfrobust.runs.model_file import StoredModel, load_model
 from tfrobust.threats.options import has_threat_options, parse_pixel_bounds
@@ -29,7 +28,10 @@ from tfrobust.utils.fields import (
 
 logger = logging.getLogger(__name__)
 
-MODEL_HELP = "A .keras or .h5 file, a SavedModel directory, or a pickled scikit-learn classifier."
+MODEL_HELP = (
+    "A .keras, .h5 or .onnx file, a SavedModel directory, a PyTorch .pt2 or TorchScript file, a "
+    "LightGBM or XGBoost model, or a pickled scikit-learn classifier."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,7 @@ class ModelOptions(ValidatedOptions):
     input_std: NumberList | None = define_option(None, "The std that goes with --input_mean.")
     trust_model_code: bool = define_option(
         False,
-        "Load a model that can run any code: a SavedModel, Lambda or custom layers, a pickle.",
+        "Load a model that can run any code: a SavedModel, custom layers, PyTorch, a pickle.",
     )
 
 
@@ -64,7 +66,19 @@ class ReferenceOptions(ValidatedOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class InferenceOptions(ThreatOptions, ReferenceOptions, SourceOptions, ModelOptions):
+class QueryOptions(ValidatedOptions):
+    """Model"""
+
+    query_budget: int | None = define_option(
+        None,
+        "The most model calls for each example, where a model has no gradients. Default: on "
+        "images, 1,000 for quick and 5,000 for standard.",
+        low=MIN_BUDGET,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InferenceOptions(ThreatOptions, QueryOptions, ReferenceOptions, SourceOptions, ModelOptions):
     """What `evaluate` and `predict` share."""
 
 
@@ -73,7 +87,7 @@ Options = TypeVar("Options", bound=InferenceOptions)
 
 def _apply_model_options(model: StoredModel, options: ModelOptions) -> StoredModel:
     if options.input_mean is not None or options.input_std is not None:
-        if model.schema and isinstance(model.network, keras.Model):
+        if model.is_own:
             raise InputError(
                 "tfrobust trained this model, so its standardization is inside it. Remove "
                 "--input_mean and --input_std."

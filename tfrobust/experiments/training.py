@@ -24,8 +24,10 @@ _MIN_TEACHER_CROP = 0.04
 
 @dataclasses.dataclass
 class TrainingResult:
+    """The `network` of `teacher` keeps its weights, even if the student has taken its layers."""
+
     stages: list[StageRecord] = dataclasses.field(default_factory=list)
-    teacher_notes: tuple[str, ...] = ()
+    teacher: TeacherOutput = dataclasses.field(default_factory=TeacherOutput)
     threshold: float | None = None
 
 
@@ -77,7 +79,6 @@ def _fit_teacher(plan: Plan, run: RunDirectory, result: TrainingResult) -> Teach
         fit_stage=lambda stage: result.stages.append(fit_stage(teaching, stage, run)),
     )
     teacher = plan.splits.modality.teachers[plan.config.teacher](context)
-    result.teacher_notes = teacher.notes
     if run.is_chief:
         save_teacher(run.path, teacher.network, teacher.logits, plan.splits)
     return teacher
@@ -99,8 +100,14 @@ def _attach_teacher(plan: Plan, student: Stage, teacher: TeacherOutput) -> Stage
     if teacher.network is not student.network or not plan.config.starts_from_teacher:
         student.network.set_weights(plan.initial_weights)
     pool, logits = plan.splits.inputs, teacher.logits
+    if logits is not None and (count := len(logits) - len(pool)):
+        pool += plan.splits.modality.synthesize_inputs(plan.splits, count)
     # Fixed labels leave a rare class rare in the pool.
-    if logits is not None and has_rare_class(plan.splits.labeled.y):
+    if (
+        logits is not None
+        and plan.config.preset.repeats_rare_classes
+        and has_rare_class(plan.splits.labeled.y)
+    ):
         indices = oversample_rare_classes(logits.argmax(1))
         pool, logits = pool.select(indices), logits[indices]
     if model is not None and _labels_pool_once(plan):
@@ -131,6 +138,7 @@ def train_network(
         with teacher_run.create_task_lock("teacher") if teacher_run else contextlib.nullcontext():
             teacher = plan.teacher or _fit_teacher(plan, teacher_run or run, result)
         stage = _attach_teacher(plan, stage, teacher)
+        result.teacher = dataclasses.replace(teacher, network=vars(stage.method)["teacher"])
     result.stages.append(fit_stage(plan, stage, run, cache))
     threat, splits, seed = plan.threat, plan.splits, plan.options.seed
     if calibration := threat.criterion.calibrate_network(stage.network, splits, threat.ball, seed):

@@ -83,7 +83,9 @@ def resolve_training(
     uses_unlabeled, label_count = method.method_class.uses_unlabeled, len(splits.labeled)
     example_count = len(splits.inputs) if uses_unlabeled else label_count
     batch_size = preset.batch_size
-    labeled_size = batch_size // (16 if method.has_teacher else 4 if uses_unlabeled else 1)
+    labeled_size = batch_size // (4 if uses_unlabeled else 1)
+    if method.has_teacher:
+        labeled_size = round(batch_size * preset.student_labeled_fraction)
     labeled_batch = options.labeled_batch or min(labeled_size, label_count)
     unlabeled_batch = _get_or_default(options.unlabeled_batch, batch_size - labeled_size)
     steps = options.steps or _compute_steps(preset, example_count)

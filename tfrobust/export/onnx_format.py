@@ -1,5 +1,6 @@
 """ONNX files. This module needs the extra `export`."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +13,11 @@ import tensorflow as tf
 from tf2onnx import convert, handler
 
 from tfrobust import __version__
-from tfrobust.export.graph import OUTPUT_NAME, ServingGraph
+from tfrobust.export.graph import ServingGraph
+from tfrobust.models.formats import ONNX_FEATURES_NAME
+from tfrobust.models.onnx_graph import list_ancestors
 
+SUPPORTS_CUT = True
 _OPSET, _TEXT_OPSET = 17, 20  # RegexFullMatch needs the later one.
 
 
@@ -38,10 +42,25 @@ class _Erfc:
         context.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
+def _join_cut(model: onnx.ModelProto) -> None:
+    """Feeds the last output, which `ServingGraph.cut` describes, into the last input."""
+    source, target = model.graph.output.pop(), model.graph.input.pop()
+    encoding_nodes = list(list_ancestors(model.graph, source.name))[::-1]
+    encoding_names = {node.output[0] for node in encoding_nodes}
+    other_nodes = [node for node in model.graph.node if node.output[0] not in encoding_names]
+    for node in other_nodes:
+        node.input[:] = [ONNX_FEATURES_NAME if name == target.name else name for name in node.input]
+    target.name = ONNX_FEATURES_NAME
+    link = onnx.helper.make_node("Identity", [source.name], [target.name])
+    nodes = copy.deepcopy([*encoding_nodes, link, *other_nodes])
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    model.graph.value_info.append(target)
+
+
 def _rename_interface(model: onnx.ModelProto, graph: ServingGraph) -> None:
-    """Gives the inputs and the output their public names, and the batch axis the name N."""
-    names = {tensor.name: name for name, tensor in graph.inputs.items()}
-    names[graph.output.name] = OUTPUT_NAME
+    """Gives the inputs and the outputs their public names, and the batch axis the name N."""
+    names = {tensor.name: name for name, tensor in (graph.inputs | graph.outputs).items()}
     for node in model.graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]
@@ -52,13 +71,16 @@ def _rename_interface(model: onnx.ModelProto, graph: ServingGraph) -> None:
 
 def save_graph(graph: ServingGraph, metadata: Mapping[str, object], path: Path) -> None:
     has_text = any(tensor.dtype == tf.string for tensor in graph.inputs.values())
+    cut = graph.cut or ()
     model, _ = convert.from_graph_def(
         graph.graph_def,
         name="classifier",
-        input_names=[tensor.name for tensor in graph.inputs.values()],
-        output_names=[graph.output.name],
+        input_names=[tensor.name for tensor in (*graph.inputs.values(), *cut[1:])],
+        output_names=[tensor.name for tensor in (*graph.outputs.values(), *cut[:1])],
         opset=_TEXT_OPSET if has_text else _OPSET,
     )
+    if cut:
+        _join_cut(model)
     _rename_interface(model, graph)
     model.producer_name, model.producer_version = "tfrobust", __version__
     properties = {name: json.dumps(value, ensure_ascii=False) for name, value in metadata.items()}
@@ -66,6 +88,7 @@ def save_graph(graph: ServingGraph, metadata: Mapping[str, object], path: Path) 
     path.write_bytes(model.SerializeToString())
 
 
-def compute_probabilities(path: Path, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+def compute_outputs(path: Path, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return session.run([OUTPUT_NAME], dict(inputs))[0]
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, dict(inputs)), strict=True))

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.export.graph import OUTPUT_NAME, ServingGraph
+from tfrobust.export.graph import ServingGraph
 
+SUPPORTS_CUT = False
 _METADATA_PATH = "assets.extra/tfrobust.json"
 _SIGNATURE_NAME = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
 
@@ -22,7 +23,7 @@ def save_graph(graph: ServingGraph, metadata: Mapping[str, object], path: Path) 
     # Unlike this builder, tf.saved_model.save rejects an input name such as "length (mm)".
     signature = tf.compat.v1.saved_model.build_signature_def(
         {name: _describe_tensor(tensor) for name, tensor in graph.inputs.items()},
-        {OUTPUT_NAME: _describe_tensor(graph.output)},
+        {name: _describe_tensor(tensor) for name, tensor in graph.outputs.items()},
         tf.saved_model.PREDICT_METHOD_NAME,
     )
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
@@ -36,7 +37,7 @@ def save_graph(graph: ServingGraph, metadata: Mapping[str, object], path: Path) 
     (path / _METADATA_PATH).write_text(json.dumps(metadata, indent=2, ensure_ascii=False), "utf-8")
 
 
-def compute_probabilities(path: Path, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+def compute_outputs(path: Path, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     loaded = tf.saved_model.load(str(path))
     tensors = {name: tf.constant(values) for name, values in inputs.items()}
-    return loaded.signatures[_SIGNATURE_NAME](**tensors)[OUTPUT_NAME].numpy()
+    return {name: x.numpy() for name, x in loaded.signatures[_SIGNATURE_NAME](**tensors).items()}

@@ -4,23 +4,22 @@ import dataclasses
 import importlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import keras
 import numpy as np
+import tensorflow as tf
 from scipy import special
 
 from tfrobust import __version__, evaluation
+from tfrobust.data.schema import Schema
 from tfrobust.export import saved_model_format
-from tfrobust.export.graph import ServingGraph, build_serving_graph
+from tfrobust.export.graph import ServedModel, ServingGraph, build_serving_graph
 from tfrobust.networks import OutputFormat
 from tfrobust.networks.storage import summarize_error
 from tfrobust.threats import Linf
 from tfrobust.utils import files, hardware
 from tfrobust.utils.errors import InputError, RunError
-
-if TYPE_CHECKING:
-    from tfrobust.modalities.base import Modality
 
 _OTHER_SUFFIXES = (".h5", ".json", ".keras", ".pb", ".pt", ".tflite", ".zip")
 # Logarithms are compared, since a saturated probability would hide an error in the logits.
@@ -28,11 +27,15 @@ _LOG_TOLERANCE, _MIN_PROBABILITY = 1e-3, 1e-20
 
 
 class Format(Protocol):
+    SUPPORTS_CUT: bool
+
     def save_graph(
         self, graph: ServingGraph, metadata: Mapping[str, object], path: Path
     ) -> None: ...
 
-    def compute_probabilities(self, path: Path, inputs: Mapping[str, np.ndarray]) -> np.ndarray: ...
+    def compute_outputs(
+        self, path: Path, inputs: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,7 @@ class ExportSummary:
 
     path: Path
     inputs: dict[str, str]
+    outputs: list[str]
     classes: list[str]
     checked_count: int
     max_difference: float
@@ -67,11 +71,11 @@ def select_format(path: Path) -> Format:
     return file_format
 
 
-def _validate_probabilities(actual: np.ndarray, expected: np.ndarray) -> None:
+def _validate_output(name: str, actual: np.ndarray, expected: np.ndarray) -> None:
     first, second = (np.log(np.maximum(values, _MIN_PROBABILITY)) for values in (actual, expected))
     if not np.allclose(first, second, rtol=_LOG_TOLERANCE, atol=_LOG_TOLERANCE):
         raise RunError(
-            "The converted model's probabilities differ from those of `predict` by up to "
+            f"The converted model's values of {name!r} differ from those of `predict` by up to "
             f"{np.abs(actual - expected).max():.2g}, so nothing was written. The model may be "
             "random at inference, or compute in half precision."
         )
@@ -84,33 +88,40 @@ def _create_metadata(classes: list[str], threat: Mapping[str, object]) -> dict[s
 
 
 def write_model(
-    network: keras.Model,
-    modality: "Modality",
-    classes: list[str],
-    threat: Mapping[str, object],
-    path: Path,
+    model: ServedModel, schema: Schema, threat: Mapping[str, object], path: Path
 ) -> ExportSummary:
-    """Exports `network`. An earlier export at `path` stays unless the new one passes its check."""
-    file_format, input_shape = select_format(path), getattr(network, "input_shape", None)
-    if not isinstance(input_shape, tuple):
+    """Exports `model`. An earlier export at `path` stays unless the new one passes its check."""
+    file_format, network = select_format(path), model.network
+    input_shape = getattr(network, "input_shape", None)
+    if not isinstance(network, keras.Model) or not isinstance(input_shape, tuple):
         raise InputError("Only a Keras model or a SavedModel with one input can be exported.")
-    inputs, x = modality.create_serving_samples(input_shape[1:])
+    inputs, x = model.modality.create_serving_samples(input_shape[1:])
     with hardware.disable_tf32():
         unbounded = Linf(0.0, bounds=None)
-        logits, classes = evaluation.predict_logits(network, x, unbounded, classes or None)
-    expected = special.softmax(logits, 1)
-    graph = build_serving_graph(network, modality, OutputFormat.infer(network, x))
+        logits, classes = evaluation.predict_logits(network, x, unbounded, schema.classes or None)
+        output_format = OutputFormat.infer(network, x)
+        outputs = model.compute_outputs(
+            list(map(tf.constant, inputs.values())), tf.constant(x), output_format
+        )
+    expected = [special.softmax(logits, 1), *map(np.asarray, list(outputs.values())[1:])]
+    graph = build_serving_graph(model, output_format, file_format.SUPPORTS_CUT and bool(threat))
+    metadata = _create_metadata(classes, threat)
+    if graph.cut:  # With these, `evaluate` and `predict` treat the file as they treat its source.
+        metadata["schema"] = schema.to_dict()
+        metadata["calibration"] = model.calibration and dataclasses.asdict(model.calibration)
 
     with files.write_atomically(path) as partial_path:
         try:
-            file_format.save_graph(graph, _create_metadata(classes, threat), partial_path)
+            file_format.save_graph(graph, metadata, partial_path)
             with hardware.disable_tf32():
-                actual = file_format.compute_probabilities(partial_path, inputs)
+                actual = file_format.compute_outputs(partial_path, inputs)
         except Exception as error:  # Converters and runtimes have no common exception type.
             raise RunError(f"Cannot export to {path}: {summarize_error(error)}") from error
-        _validate_probabilities(actual, expected)
+        for name, values in zip(graph.outputs, expected, strict=True):
+            _validate_output(name, actual[name], values)
     specs = {
         name: f"{x.dtype.name} {x.shape}".replace("None", "N", 1)
         for name, x in graph.inputs.items()
     }
-    return ExportSummary(path, specs, classes, len(x), float(np.abs(actual - expected).max()))
+    difference = float(np.abs(actual[next(iter(graph.outputs))] - expected[0]).max())
+    return ExportSummary(path, specs, list(graph.outputs), classes, len(x), difference)

@@ -1,7 +1,8 @@
 """The interface between the core and one kind of input."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -25,7 +26,7 @@ from tfrobust.runs.model_file import StoredModel
 from tfrobust.threats import BALLS, L0, Ball
 from tfrobust.threats.options import NORM_SYMBOLS, ThreatOptions
 from tfrobust.training.presets import Preset
-from tfrobust.training.teachers import Teacher, fit_consistency_teacher
+from tfrobust.training.teachers import Teacher, fit_consistency_teacher, plain
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import PathLike, format_value, parse_number
 
@@ -50,6 +51,7 @@ class Modality:
         own_options: The options that no other modality takes.
         teachers: The values of `--teacher`.
         test_example_count: The most test examples that `train` scores by default.
+        calibration_distortion: Changes that keep the class. See `average_distorted_predictions`.
         can_weight_pool: Whether `sample_pool_weights` is defined.
     """
 
@@ -57,6 +59,7 @@ class Modality:
     own_options: ClassVar[tuple[str, ...]] = ()
     teachers: ClassVar[Mapping[str, Teacher]] = {"consistency": fit_consistency_teacher}
     test_example_count: ClassVar[int] = 1000
+    calibration_distortion: ClassVar[Augmentation] = Augmentation()
     can_weight_pool: ClassVar[bool] = False
 
     # Reading. Each reader returns None for a source that is not this modality's.
@@ -226,15 +229,27 @@ class Modality:
         """`inputs` are all that the method trains on, and `sample` fits the normalization."""
         if name != "certified":
             return networks.build(name, sample, class_count, preprocessing, inputs.iter_chunks())
-        if preprocessing != "standard":
+        if preprocessing not in ("standard", self.select_preprocessing(name)):
             raise InputError(
                 "--network=certified has its own input encoding. Remove --preprocessing."
             )
         low, high, _ = ball.limits
         linf_epsilon = ball.epsilon if ball.norm == "linf" else 0.0
         return build_certified_network(
-            sample, class_count, linf_epsilon, (low.min(), high.max()), inputs.iter_chunks()
+            sample,
+            class_count,
+            linf_epsilon,
+            (low.min(), high.max()),
+            inputs.iter_chunks(),
+            preprocessing,
         )
+
+    def adapt_method(self, method: methods.Method, options: ThreatOptions) -> methods.Method:
+        return method
+
+    def synthesize_inputs(self, splits: Splits, count: int) -> IndexedArray:
+        """Returns the further inputs that a teacher has labeled, after those of `splits.inputs`."""
+        raise NotImplementedError
 
     def is_flip_invariant(self, splits: Splits) -> bool:
         return False
@@ -253,22 +268,53 @@ class Modality:
         """Yields draws of the probability of another class, for each of `splits.held_out`."""
         raise NotImplementedError
 
+    def fit_plain_model(
+        self,
+        splits: Splits,
+        ball: Ball,
+        teacher: Callable[..., Any] | None,
+        student: keras.Model,
+        seed: int,
+    ) -> plain.PlainModel:
+        """Returns a model without a defence, where the teacher's output has none."""
+        distortion = self.scale_distortion(self.calibration_distortion)
+        return plain.PlainModel(
+            name="the teacher" if teacher else "logistic regression",
+            model=teacher or plain.fit_linear_model(splits, ball),
+            estimate_probabilities=functools.partial(
+                plain.average_distorted_predictions, teacher or student, ball, distortion, splits
+            ),
+            label_weight=plain.DISTORTION_LABEL_WEIGHT,
+        )
+
     # Labeling and serving.
+
+    def describe_inputs(self, x: tf.Tensor) -> tf.Tensor:
+        """Maps model inputs to (N, features), in which an outlier lies far from the others."""
+        return tf.reshape(x, [-1, x.shape[1:].num_elements()])
+
+    def find_invalid_inputs(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor | bool:
+        """Returns which of the tensors of `get_serving_specs` are outliers whatever their score."""
+        return False
+
+    def find_invalid_examples(self, examples: LoadedExamples) -> np.ndarray | bool:
+        """Likewise for the examples of `predict`."""
+        return False
 
     def compute_features(self, parts: Sequence[LoadedExamples], encoder: PathLike) -> np.ndarray:
         """Returns a row for each example of `parts`, where distance measures similarity."""
         x = np.concatenate([part.x[:] for part in parts])
         return x.reshape(len(x), -1)
 
-    def list_label_paths(self, path: Path) -> list[Path]:
-        """Returns the files that `write_label_files` writes beside `path`, as far as known."""
-        return []
-
     def write_label_files(
-        self, path: Path, examples: LoadedExamples, columns: Mapping[str, object]
+        self,
+        path: Path,
+        examples: LoadedExamples,
+        columns: Mapping[str, object],
+        classes: Sequence[str],
     ) -> pd.DataFrame:
-        """Writes and returns the table that a person labels. The last of `columns` is the label."""
-        return labeling.write_label_table(path, examples, columns)
+        """Writes the table that a person labels, and its page. See `labeling.write_label_files`."""
+        return labeling.write_label_files(path, examples, columns, classes)
 
     def wrap_network(self, network: keras.Model) -> keras.Model:
         """Returns the model that `model.keras` holds."""

@@ -1,6 +1,7 @@
 """An object with scikit-learn's `predict_proba`, and its pickle."""
 
 import contextlib
+import functools
 import warnings
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -11,9 +12,11 @@ import pandas as pd
 from sklearn import ensemble, pipeline, tree
 
 from tfrobust.data.labels import to_class_names
-from tfrobust.models.base import Capabilities, NumpyClassifier
+from tfrobust.models.base import Capabilities, NumpyClassifier, Pullback
+from tfrobust.models.boosters import Booster, wrap_booster
 from tfrobust.models.formats import ModelFormat
-from tfrobust.models.trees import Trees, get_wrapped_estimator, read_trees
+from tfrobust.models.tree_reader import get_wrapped_estimator, read_trees
+from tfrobust.models.trees import Trees
 from tfrobust.networks import model_code
 from tfrobust.utils.errors import InputError
 
@@ -101,7 +104,7 @@ class EstimatorClassifier(NumpyClassifier):
     """
 
     def __init__(self, estimator: Estimator, sample: np.ndarray) -> None:
-        super().__init__(estimator, sample)
+        super().__init__(estimator := wrap_booster(estimator), sample)
         self._adapter = estimator if isinstance(estimator, _Adapter) else None
         self._estimator: Any = self._adapter.estimator if self._adapter else estimator
         names = to_class_names(getattr(self._estimator, "classes_", []), keep_minus_one=True)
@@ -124,13 +127,13 @@ class EstimatorClassifier(NumpyClassifier):
         spreads = np.where(spreads > 0, spreads, 1)
         self._add_random_probes(rows, spreads)
         self._offsets, self._steps = _fit_offsets(*self._probes), _RELATIVE_STEP * spreads
-        self._class_count, self.trees = len(self._offsets), _read_estimator_trees(estimator)
-        if self.trees is None and self._has_gradients(sample):
-            self.capabilities = Capabilities(gradients="estimated")
+        self._output_count, self.trees = len(self._offsets), _read_estimator_trees(estimator)
+        has_gradients = self.trees is None and self._has_gradients(sample)
+        self.capabilities = Capabilities("estimated" if has_gradients else "none", scores="own")
 
     @staticmethod
-    def accepts_model(model: object) -> bool:
-        return hasattr(model, "predict_proba")
+    def accepts_model(model: Any, sample: np.ndarray) -> bool:
+        return hasattr(model, "predict_proba") or isinstance(wrap_booster(model), Booster)
 
     def _add_random_probes(self, rows: np.ndarray, spreads: np.ndarray) -> None:
         """Queries random inputs around `rows`, to locate the decision threshold of `predict`."""
@@ -147,7 +150,7 @@ class EstimatorClassifier(NumpyClassifier):
 
     def _has_gradients(self, sample: np.ndarray) -> bool:
         """False at a discontinuity, where finite differences at two step sizes disagree."""
-        weights = np.arange(self._class_count) - (self._class_count - 1) / 2
+        weights = np.arange(self._output_count) - (self._output_count - 1) / 2
         weights = np.tile(weights, (len(sample), 1))
         first, second = (self.compute_gradients(sample, weights, m) for m in (1, 2))
         is_slope = (first != 0) & np.isclose(first, second, rtol=0.1, atol=0)
@@ -176,6 +179,10 @@ class EstimatorClassifier(NumpyClassifier):
             )
         return np.log(np.maximum(scores, _MIN_PROBABILITY))
 
+    def compute_log_probabilities(self, x: np.ndarray) -> np.ndarray:
+        probabilities = np.asarray(self._estimator.predict_proba(self._to_inputs(x)), float)
+        return np.log(np.maximum(probabilities, _MIN_PROBABILITY))
+
     def _score_and_predict(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         inputs = self._to_inputs(x)
         scores = self._compute_scores(inputs)
@@ -200,6 +207,9 @@ class EstimatorClassifier(NumpyClassifier):
         gaps = scores.max(1) - scores[np.arange(len(scores)), predictions]
         return int(np.sum(gaps[-len(x) :] > 1e-9))
 
+    def linearize_model(self, x: np.ndarray) -> tuple[np.ndarray, Pullback]:
+        return self.compute_logits(x), functools.partial(self.compute_gradients, x)
+
     def compute_gradients(
         self, x: np.ndarray, weights: np.ndarray, step_multiplier: float = 1.0
     ) -> np.ndarray:
@@ -222,7 +232,7 @@ class EstimatorClassifier(NumpyClassifier):
 
 def _load_estimator(path: Path, trust_model_code: bool) -> Estimator:
     with model_code.extend_import_path(path):
-        estimator = joblib.load(path)  # It also reads plain pickles.
+        estimator = wrap_booster(joblib.load(path))  # It also reads plain pickles.
     if not hasattr(estimator, "predict_proba"):
         raise InputError(
             f"{path} holds a {type(estimator).__name__}, which has no predict_proba. Save a "

@@ -1,6 +1,7 @@
 """Model files of any registered format."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ from tfrobust.networks import model_code, storage
 from tfrobust.registries import MODEL_FORMATS
 from tfrobust.utils import files, paths
 from tfrobust.utils.errors import InputError
+
+# In an ONNX export: the network's input, after the encoding of the served inputs.
+ONNX_FEATURES_NAME = "tfrobust/features"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,15 @@ class ModelFormat:
     matches_path: Callable[[Path], bool]
     load_model: Callable[[Path, bool], Any]
     runs_code: bool
+
+
+def import_extra(package: str, extra: str | None, subject: object) -> Any:
+    """Imports an optional package that `subject` needs. `extra` is the extra that installs it."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        command = f'pip install ".[{extra}]" in a clone' if extra else f"pip install {package}"
+        raise InputError(f"{subject} needs {package} ({error}). Run {command}.") from error
 
 
 def compute_file_digest(path: Path) -> str:

@@ -14,7 +14,7 @@ class KerasClassifier(Classifier):
         self.function = self.network = model
 
     @staticmethod
-    def accepts_model(model: object) -> bool:
+    def accepts_model(model: object, sample: np.ndarray) -> bool:
         return isinstance(model, keras.Model)
 
     def compute_fingerprint(self) -> str:

@@ -59,6 +59,7 @@ def build_certified_network(
     linf_epsilon: float = 0.0,
     pixel_bounds: tuple[float, float] = (0.0, 1.0),
     training_batches: Iterable[np.ndarray] = (),
+    preprocessing: str = "standard",
 ) -> keras.Model:
     """Returns an untrained network for `methods.Certified`: a convnet, or a perceptron for rows.
 
@@ -69,6 +70,7 @@ def build_certified_network(
             pixels' range, a thermometer code replaces the normalization.
         pixel_bounds: The range of the pixels.
         training_batches: All training rows. The network ignores features that are constant in them.
+        preprocessing: `standard` or `tanh`, unless a thermometer code applies.
     """
     inputs = keras.Input(sample.shape[1:])
     is_image = sample.ndim == 4 and min(sample.shape[1:3]) >= 5
@@ -76,7 +78,9 @@ def build_certified_network(
     if len(thresholds):
         x = _add_thermometer_code(inputs, thresholds, linf_epsilon)
     else:
-        x = add_preprocessing(mask_constant_features(inputs, training_batches), "standard", sample)
+        x = add_preprocessing(
+            mask_constant_features(inputs, training_batches), preprocessing, sample
+        )
     if is_image:
         x = _add_block(x, 32, 4, 2) if max(x.shape[1:3]) > 16 else _add_block(x, 32, 3)
         x = _add_block(x, 64, 4, 2)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,14 @@ from keras.src.utils import python_utils
 from tfrobust.utils.errors import InputError, format_names
 from tfrobust.utils.layer_utils import override_attribute
 
-_CODE_CLASSES = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper")
+_CODE_CLASSES: tuple[str, ...] = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper")
+# Layers of Keras 2 that call whatever op, function or attribute their config names.
+_CODE_CLASSES += ("TensorFlowOpLayer", "InstanceMethod", "InstanceProperty", "ClassMethod")
+_OP_LAYERS = ("TFOpLambda", "SlicingOpLambda")
+_PURE_OP_PATTERN = re.compile(
+    r"(math|nn|linalg|__operators__)\.\w+|cast|clip_by_value|concat|expand_dims|reshape|squeeze"
+    r"|compat\.v1\.(shape|squeeze|transpose)|split|stack|stop_gradient|where"
+)
 _FUNCTION_MODULES = ("keras.activations", "keras.ops", "keras.ops.nn", "keras.ops.numpy")
 # Keras stores a lambda's bytecode without its globals. These are the customary ones.
 _LAMBDA_GLOBALS = {"K": tf.keras.backend, "keras": keras, "np": np, "ops": keras.ops, "tf": tf}
@@ -52,7 +60,7 @@ def _is_custom(entry: dict[str, Any]) -> bool:
         return False
     module = entry.get("module", "keras")  # An .h5 file records no modules for its layers.
     if entry["class_name"] != "function":
-        return not str(module).startswith("keras")
+        return str(module).partition(".")[0] not in ("keras", "tf_keras")
     is_activation = module == "builtins" and hasattr(keras.activations, _get_name(entry))
     return not is_activation and module not in _FUNCTION_MODULES
 
@@ -65,6 +73,8 @@ def reject_code(config: object, path: Path) -> None:
     """
     entries = list(iter_objects(config))
     names = [str(e["class_name"]) for e in entries if e["class_name"] in _CODE_CLASSES]
+    op_names = (str(e["config"].get("function")) for e in entries if e["class_name"] in _OP_LAYERS)
+    names += [f"tf.{name}" for name in op_names if not _PURE_OP_PATTERN.fullmatch(name)]
     names += [_get_name(entry) for entry in entries if _is_custom(entry)]
     if names:
         listing = format_names(sorted({name.replace("__lambda__", "Lambda") for name in names}))

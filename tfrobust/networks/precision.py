@@ -51,3 +51,10 @@ def use_precision(network: keras.Model, precision: str) -> contextlib.AbstractCo
         and layer.dtype_policy.name == "float32"
     ]
     return override_attribute(target_layers, "dtype_policy", lambda _: f"mixed_{precision}")
+
+
+def use_float32(network: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Temporarily computes every layer of mixed precision in float32, the dtype of its weights."""
+    leaf_layers = get_leaf_layers(network) if isinstance(network, keras.Model) else []
+    mixed_layers = [layer for layer in leaf_layers if layer.dtype_policy.name.startswith("mixed")]
+    return override_attribute(mixed_layers, "dtype_policy", lambda _: "float32")

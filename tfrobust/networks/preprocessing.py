@@ -1,7 +1,7 @@
 """Normalization as stock Keras layers, so that a radius is always in input units."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import keras
 import numpy as np
@@ -81,26 +81,3 @@ def add_preprocessing(x: keras.KerasTensor, kind: str, sample: np.ndarray) -> ke
     if kind == "zca":
         return _add_zca(x, sample)
     return keras.layers.Rescaling(2.0, -1.0)(x) if kind == "signed" else x
-
-
-def add_standardization(
-    network: object, mean: Sequence[float], std: Sequence[float]
-) -> keras.Model:
-    """Returns `network` behind a stock layer that computes (x - mean) / std on the last axis."""
-    shape = getattr(network, "input_shape", None)
-    if not isinstance(network, keras.Model) or not isinstance(shape, tuple):
-        raise InputError(
-            "--input_mean and --input_std need a network with a known input shape. Put the "
-            "standardization inside the model."
-        )
-    for flag, values in {"--input_mean": mean, "--input_std": std}.items():
-        if len(values) not in (1, shape[-1]) or not np.isfinite(values).all():
-            raise InputError(
-                f"{flag} must be one finite number, or one for each of the model's {shape[-1]} "
-                f"channels; got {values}."
-            )
-    if min(std) <= 0:
-        raise InputError(f"--input_std must be positive; got {std}.")
-    scale, offset = np.reciprocal(std), -np.divide(mean, std)
-    rescaling = keras.layers.Rescaling(scale.squeeze().tolist(), offset.squeeze().tolist())
-    return keras.Sequential([keras.Input(shape[1:]), rescaling, network])

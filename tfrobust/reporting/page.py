@@ -6,26 +6,20 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import jinja2
 import numpy as np
 
 from tfrobust.evaluation import Report
-from tfrobust.reporting import audit, plots, text
+from tfrobust.reporting import advice, audit, plots, text
 from tfrobust.reporting.comparison import format_comparison
+from tfrobust.reporting.templates import TEMPLATES
 
 _MAX_EXAMPLE_COUNT, _MAX_COLUMN_COUNT, _MAX_BAR_COUNT = 8, 6, 15
+_MAX_MATRIX_CLASSES, _MIN_BIN_COUNT = 20, 5
 # The directory part of an absolute POSIX or Windows path without spaces.
 _DIRECTORY_PATTERN = re.compile(
     r"""(?<![^\s'"=,(])(?:[A-Za-z]:|~)?[/\\]+(?:\S*[/\\])?(?=[^\s/\\])"""
 )
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("tfrobust.reporting", "."),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_templates.filters["percent"] = text.format_percent
+TEMPLATES.filters["percent"] = text.format_percent
 
 
 def render_page(
@@ -40,7 +34,7 @@ def render_page(
         shlex.quote(f"--{name}={_strip_directories(value, [value])}")
         for name, value in flags.items()
     ]
-    return _templates.get_template("report.html").render(
+    return TEMPLATES.get_template("report.html").render(
         report=report,
         headline=text.format_headline(report),
         context=text.format_context(report),
@@ -51,6 +45,13 @@ def render_page(
         ],
         splits=text.get_split_metrics(report),
         split_columns=text.get_split_columns(report),
+        plain=text.format_plain_baseline(report),
+        scores=text.format_scores(report),
+        score_plots=_plot_scores(report),
+        confusions=_list_confusions(report),
+        attacked_metric=text.get_attacked_metric(report),
+        costly_changes=advice.list_costly_changes(report),
+        advice=advice.list_advice(report),
         audit=audit.format_audit(report),
         sensitivity_plots=_plot_sensitivity(report),
         curves=_plot_curves(report),
@@ -123,11 +124,34 @@ def _plot_detection_curve(report: Report) -> tuple[str, str]:
     return "Recall at other thresholds" + "; the model's own is dotted" * bool(own_rate), url
 
 
+def _plot_scores(report: Report) -> list[tuple[str, str]]:
+    figures = [_plot_detection_curve(report)] if report.detection_curve else []
+    bins = [entry for entry in report.reliability if entry["examples"] >= _MIN_BIN_COUNT]
+    if bins:
+        kind = "calibrated probability" if report.is_calibrated else "score"
+        url = plots.plot_reliability(
+            [(entry["probability"], entry["frequency"], entry["examples"]) for entry in bins], kind
+        )
+        outcome = report.positive_class or "a correct prediction"
+        caption = f"How often {outcome} occurs at each {kind}. Larger points have more examples."
+        figures.append((caption, url))
+    return figures
+
+
+def _list_confusions(report: Report) -> list[tuple[str, str, int]] | None:
+    """Returns the most frequent errors, or None if the whole matrix fits the page."""
+    if len(report.confusion_matrix or ()) <= _MAX_MATRIX_CLASSES:
+        return None
+    names = [metrics["name"] for metrics in report.classes]
+    errors = np.array(report.confusion_matrix) * ~np.eye(len(names), dtype=bool)
+    cells = sorted(np.argwhere(errors).tolist(), key=lambda cell: -errors[*cell])[:_MAX_BAR_COUNT]
+    return [(names[row], names[column], errors[row, column]) for row, column in cells]
+
+
 def _plot_curves(report: Report) -> list[tuple[str, str]]:
     """Returns the caption and the data URL of each plot."""
-    figures = [_plot_detection_curve(report)] if report.detection_curve else []
+    figures, attacked_metric = [], text.get_attacked_metric(report)
     metric = "stability" if report.clean_accuracy is None else "accuracy"
-    attacked_metric = metric if report.recall is None else "recall"
     if len(report.radius_curve) > 1:
         series = {"": [(point["radius"], point["accuracy"]) for point in report.radius_curve]}
         url = plots.plot_lines(series, "radius", attacked_metric, marked_x=report.threat["epsilon"])

@@ -56,6 +56,21 @@ def plot_lines(
     return _encode_figure(figure)
 
 
+def plot_reliability(bins: Sequence[tuple[float, float, int]], x_label: str) -> str:
+    """`bins` are the mean probability, the observed frequency and the example count of each."""
+    figure = Figure(figsize=(4.6, 3.1), layout="constrained")
+    axes, (probabilities, frequencies, counts) = figure.subplots(), np.transpose(bins)
+    axes.plot([0, 1], [0, 1], color="#999999", linestyle=":")
+    axes.plot(probabilities, frequencies, color=COLORS[0])
+    sizes = 10 + 150 * counts / counts.sum()
+    axes.scatter(probabilities, frequencies, sizes, COLORS[0], clip_on=False)
+    axes.set(xlabel=x_label, ylabel="observed frequency", xlim=(0, 1), ylim=(0, 1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1.0))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return _encode_figure(figure)
+
+
 def plot_bars(names: Sequence[str], fractions: Sequence[float], x_label: str) -> str:
     figure = Figure(figsize=(4.6, 0.7 + 0.2 * len(names)), layout="constrained")
     axes, positions = figure.subplots(), -np.arange(len(names))

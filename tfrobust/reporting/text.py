@@ -6,13 +6,31 @@ from typing import Any
 
 from tfrobust.evaluation.report import Report, SplitMetrics, summarize_report
 from tfrobust.evaluation.suites import COMPLETE_SUITES
-from tfrobust.reporting import audit
+from tfrobust.reporting import advice, audit
 from tfrobust.reporting.comparison import format_comparison
 from tfrobust.utils.errors import format_names
 
 
 def format_percent(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.1%}"
+
+
+def get_attacked_metric(report: Report) -> str:
+    """Returns the name of the figure that the examples under the adversary's control give."""
+    if report.clean_accuracy is None:
+        return "stability"
+    return "accuracy" if report.recall is None else "recall"
+
+
+def _get_plain_metrics(report: Report) -> dict[str, SplitMetrics]:
+    if (plain := report.plain_baseline) is None:
+        return {}
+    metrics: Any = dict(plain)
+    if report.is_balanced:
+        metrics |= {
+            name: metrics[f"balanced_{name}"] for name in ("clean_accuracy", "robust_accuracy")
+        }
+    return {"no defence" + (", balanced" if report.is_balanced else ""): metrics}
 
 
 def get_split_metrics(report: Report) -> dict[str, SplitMetrics]:
@@ -31,6 +49,7 @@ def get_split_metrics(report: Report) -> dict[str, SplitMetrics]:
         f"{name}, in the pool": training.get("transductive"),
         "training data": training.get("train"),
         f"{name}, labels only (pgd)": training.get("baseline"),
+        **_get_plain_metrics(report),
     }
     return {name: row for name, row in rows.items() if row is not None}
 
@@ -57,6 +76,8 @@ def format_headline(report: Report) -> str:
     attack = "attack"
     if report.suite not in COMPLETE_SUITES:
         attack = ", ".join(record["name"] for record in report.attacks) + " alone"
+    elif report.query_budget:
+        attack = f"a budget of {report.query_budget:,} queries each"
     percent, count = format_percent(value), f"{report.examples:,} examples"
     if report.attacked_class is not None:
         count = f"{report.attacked_examples:,} examples of {report.attacked_class}"
@@ -79,7 +100,51 @@ def format_headline(report: Report) -> str:
             f"{estimate['unlabeled_examples']:,} unlabeled held-out examples. Counted directly, "
             f"{sentence}"
         )
-    return ("" if report.trusted else "NOT TRUSTED: ") + sentence.rstrip()
+    sentence = sentence.rstrip()
+    if changes := advice.list_costly_changes(report):
+        listing = ", ".join(f"{point['name']} {point['accuracy']:.1%}" for point in changes)
+        sentence += f" Mild ordinary changes leave less than the attack does: {listing}."
+    return ("" if report.trusted else "NOT TRUSTED: ") + sentence
+
+
+def format_plain_baseline(report: Report) -> str:
+    """Returns what the defence gained under attack, and what it cost without one."""
+    if (plain := report.plain_baseline) is None:
+        return ""
+    names = "clean_accuracy", "robust_accuracy"
+    if report.attacked_class is not None:
+        names = "recall", "robust_recall"
+    elif report.is_balanced:
+        names = "balanced_clean_accuracy", "balanced_robust_accuracy"
+    sentence = (
+        f"The model with no defence is {plain['name']}, from the same labels; "
+        f"{plain['attacked_examples']:,} of its correct predictions were attacked."
+    )
+    pairs: list[tuple[Any, Any]] = [(getattr(report, name), plain.get(name)) for name in names]
+    if any(None in pair for pair in pairs):
+        return sentence
+    clean, robust = (f"{100 * (own - other):+.1f}" for own, other in pairs)
+    sentence += f" Against it, this model has {robust} points under attack, and {clean} without."
+    if report.attacked_class is not None:
+        sentence += " Its threshold was set on the test examples, which favors it."
+    return sentence
+
+
+def format_scores(report: Report) -> str:
+    """Returns how well the scores rank the examples, and how well they are calibrated."""
+    sentences, plain_auc = [], report.plain_baseline and report.plain_baseline["auc"]
+    if report.auc is not None:
+        suffix = f", and {plain_auc:.3f} with no defence" if plain_auc else ""
+        sentences.append(f"The AUC is {report.auc:.3f}{suffix}.")
+    if report.calibration_error is not None:
+        kind = "calibrated probabilities" if report.is_calibrated else "scores"
+        sentences.append(
+            f"The {kind} differ from the observed frequencies by "
+            f"{100 * report.calibration_error:.1f} points on average (the calibration error)."
+        )
+    if report.training and "outlier_rate" in report.training:
+        sentences.append(f"{report.training['outlier_rate']:.1%} are flagged as outliers.")
+    return " ".join(sentences)
 
 
 def format_context(report: Report) -> str:
@@ -100,6 +165,8 @@ def format_context(report: Report) -> str:
     absent_names = [metrics["name"] for metrics in report.classes if not metrics["examples"]]
     if absent_names and report.clean_accuracy is not None and report.attacked_class is None:
         sentences.append(f"No scored example has the class {format_names(absent_names, 5)}.")
+    if report.queries:
+        sentences.append(f"The model was queried on {report.queries:,} inputs in all.")
     if report.split is not None:
         sentences.append(f"Scored split: {report.split}.")
     if report.excluded_examples:
@@ -140,6 +207,7 @@ def render_text(report: Report) -> str:
         metrics.append((f"certified at L2 {point['radius']:g}", point["accuracy"]))
     lines += [f"{name:{width + 9}}{format_percent(v):>9}" for name, v in metrics if v is not None]
     lines += ["", *filter(None, [format_headline(report), format_context(report)])]
+    lines += filter(None, [format_plain_baseline(report), format_scores(report)])
     lines += audit.format_audit(report)[1:]
     lines += [sentence for remark in report.remarks.values() for sentence in remark["sentences"]]
     lines.append("Trusted: " + ("yes" if report.trusted else "NO"))

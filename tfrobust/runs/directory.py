@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import platform
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -90,6 +91,12 @@ def _is_complete(run: RunDirectory, record: RunRecord) -> bool:
     return run.is_finished and record.command != "sweep"
 
 
+def _is_lock_file(path: Path) -> bool:
+    """Without `flock`, filelock writes the holder's process id and host into its file."""
+    content = path.read_bytes() if path.is_file() else b"?"
+    return not content or bool(re.fullmatch(rb"\d+\n\S*\n(\S*\n)*", content))
+
+
 def validate_run_directory(
     run: RunDirectory, record: RunRecord, overwrite: bool, flagfile: str | None = None
 ) -> RunRecord | None:
@@ -122,7 +129,7 @@ def validate_run_directory(
         exempt_paths |= {run / RECORD_NAME, run / FLAGFILE_NAME}  # They are not written again.
     elif (path := run / FLAGFILE_NAME).is_file() and path.read_text("utf-8", "replace") == flagfile:
         exempt_paths.add(path)
-    lock_paths = [path for path in run.find_files([".lock"]) if path.stat().st_size]
+    lock_paths = [path for path in run.find_files([".lock"]) if not _is_lock_file(path)]
     for path in [*run.find_files(record.list_output_patterns()), *lock_paths]:
         if path not in stored_paths:
             raise guard.create_error(path)

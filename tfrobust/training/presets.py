@@ -35,6 +35,8 @@ class Preset:
         short_schedule_options: Override those where `is_short_schedule`. Such a student underfits,
             so a training radius above epsilon would cost clean accuracy.
         detector_options: Override those where only one class is attacked.
+        student_labeled_fraction: The labeled part of a student's batch.
+        repeats_rare_classes: Whether the pool repeats the rare classes of a teacher's fixed labels.
         starts_from_teacher: Whether the student is initialized with the teacher's weights.
         teacher: A key of `Modality.teachers`.
         labeling_seconds: That teacher's time for each input, where it dominates.
@@ -64,6 +66,8 @@ class Preset:
         default_factory=lambda: {"overshoot": 1.0}
     )
     detector_options: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    student_labeled_fraction: float = 1 / 16
+    repeats_rare_classes: bool = True
     starts_from_teacher: bool = False
     teacher: str = "consistency"
     labeling_seconds: float = 0.0
@@ -74,17 +78,6 @@ class Preset:
     teacher_threshold: float = 0.9
     teacher_labeled_fraction: float = 1 / 4
     distortion: Augmentation = Augmentation()
-
-
-CERTIFIED = Preset(
-    network="certified",
-    batch_size=64,
-    max_steps=14_000,
-    optimizer="muon",
-    optimizer_defaults=OptimizerDefaults(0.006, 0.1, 0.02, 0.001),
-    ramp=0.25,
-    student_options={},
-)
 
 
 def is_short_schedule(preset: Preset, steps: int, batch_size: int, example_count: int) -> bool:

@@ -61,7 +61,7 @@ def test_a_class_may_have_a_single_label(labels):
     x = IndexedArray([np.float32(labels)[:, None]])
     model = ensemble.TableEnsemble(x, np.array(labels), x, 3, 0)
     probabilities = model.predict_probabilities(x[:])
-    assert model.fit_calibration().compute_logits(probabilities).argmax(1).tolist() == labels
+    assert model.combination.compute_logits(probabilities).argmax(1).tolist() == labels
 
 
 def test_calibration_prefers_the_accurate_member_and_matches_its_error_rate():
@@ -69,7 +69,7 @@ def test_calibration_prefers_the_accurate_member_and_matches_its_error_rate():
     labels = rng.integers(2, size=2000)
     predictions = [labels ^ (rng.random(2000) < error_rate) for error_rate in (0.1, 0.5)]
     probabilities = 0.3 + 0.4 * np.eye(2)[np.array(predictions)]
-    calibration = ensemble.Calibration.fit(probabilities, labels)
+    calibration = ensemble.Combination.fit(probabilities, labels)
     logits = calibration.compute_logits(probabilities)
     assert calibration.weights[0] > 0.75
     assert np.mean(1 / (1 + np.exp(np.ptp(logits, 1)))) == pytest.approx(0.1, abs=0.03)

@@ -1,18 +1,17 @@
 """Pretrained image encoders. Loading one reads weights, and never runs code from its files."""
 
 import dataclasses
-import json
-import logging
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 import tensorflow as tf
 
 from tfrobust.data.sketches import normalize_rows
+from tfrobust.modalities.images import hub
 from tfrobust.modalities.images.vision_transformer import LAYER_NAMES, VisionTransformer
 from tfrobust.networks import storage
 from tfrobust.utils import files
@@ -26,9 +25,11 @@ MAX_SMALL_IMAGE_SIZE = 48
 _MIN_SIZE_BY_CHANNEL_COUNT = {1: MAX_SMALL_IMAGE_SIZE + 1, 3: 24}
 _PIXEL_GRID_SIZE = 16
 _BATCH_SIZE = 32
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-logger = logging.getLogger(__name__)
+# The mean and the deviation, by `model_type`.
+_DEFAULT_NORMALIZATIONS = {
+    "dinov2": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "vit": (0.5, 0.5),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,8 +117,8 @@ def load_encoder(source: PathLike) -> Encoder:
     name, path = os.fspath(source), Path(source).expanduser()
     if path.suffix == ".keras" or path.is_file():
         return _load_keras_encoder(name, path)
-    is_local = path.is_dir() and name != DEFAULT_ENCODER
-    return _load_transformer(name, path if is_local else _download_model(name))
+    revision = DEFAULT_REVISION if name == DEFAULT_ENCODER else None
+    return _load_transformer(name, hub.find_model("encoder", name, revision, _read_config))
 
 
 def _load_keras_encoder(name: str, path: Path) -> Encoder:
@@ -142,42 +143,8 @@ def _load_keras_encoder(name: str, path: Path) -> Encoder:
     )
 
 
-def _download_model(name: str) -> Path:
-    """Returns the model's directory in the Hugging Face cache, and downloads what it lacks."""
-    import huggingface_hub  # Deferred: most commands never need it.
-
-    is_default = name == DEFAULT_ENCODER
-    terms = "Apache 2.0 licence" if is_default else "its model card names its licence"
-    logger.info(f"Loading the encoder {name} ({terms}).")
-    try:
-        config_path = huggingface_hub.hf_hub_download(
-            name, "config.json", revision=DEFAULT_REVISION if is_default else None
-        )
-        directory = Path(config_path).parent  # Its name is the commit hash.
-        _read_config(name, directory)  # Rejects an unsupported model before the large download.
-        for filename in ("preprocessor_config.json", "model.safetensors"):
-            huggingface_hub.hf_hub_download(name, filename, revision=directory.name)
-    except InputError:
-        raise
-    except Exception as error:  # The hub client's transport errors share no narrower base class.
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"The encoder {name} is not a local path, is not cached, and cannot be downloaded: "
-            f"{cause}\nPass --encoder=none to work without a pretrained encoder, or "
-            "--encoder=DIRECTORY with a copy of the model."
-        ) from error
-    return directory
-
-
-def _read_json(path: Path) -> dict:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"--encoder: cannot read {path}: {error}.") from None
-
-
 def _read_config(name: str, directory: Path) -> dict:
-    config = _read_json(directory / "config.json")
+    config = hub.read_json(directory / "config.json")
     model_type, activation = config.get("model_type"), config.get("hidden_act", "gelu")
     if config.get("use_swiglu_ffn"):
         activation = "swiglu"
@@ -190,22 +157,16 @@ def _read_config(name: str, directory: Path) -> dict:
     return config
 
 
-def _read_weights(path: Path, prefix: str) -> Mapping[str, np.ndarray]:
-    """Returns float32 tensors, without the `prefix` that a classifier's checkpoint adds."""
-    tensors = safetensors.numpy.load_file(path)
-    return {name.removeprefix(prefix): x.astype(np.float32) for name, x in tensors.items()}
-
-
 def _load_transformer(name: str, directory: Path) -> Encoder:
     config = _read_config(name, directory)
-    weights_path = directory / "model.safetensors"
     preprocessor_path = directory / "preprocessor_config.json"
-    preprocessor = _read_json(preprocessor_path) if preprocessor_path.exists() else {}
-    mean = preprocessor.get("image_mean", _IMAGENET_MEAN)
-    std = preprocessor.get("image_std", _IMAGENET_STD)
+    preprocessor = hub.read_json(preprocessor_path) if preprocessor_path.exists() else {}
+    mean, std = _DEFAULT_NORMALIZATIONS[config["model_type"]]
+    mean, std = preprocessor.get("image_mean", mean), preprocessor.get("image_std", std)
+    mean, std = (mean, std) if preprocessor.get("do_normalize", True) else (0.0, 1.0)
     try:
         transformer = VisionTransformer(
-            weights=_read_weights(weights_path, config["model_type"] + "."),
+            weights=hub.read_weights(directory, config["model_type"] + "."),
             model_type=config["model_type"],
             block_count=config["num_hidden_layers"],
             head_count=config["num_attention_heads"],
@@ -224,5 +185,7 @@ def _load_transformer(name: str, directory: Path) -> Encoder:
         name=name,
         network=traced_network,
         image_shape=(size, size, 3),
-        fingerprint=files.hash_files(weights_path, directory / "config.json", preprocessor_path),
+        fingerprint=files.hash_files(
+            *hub.list_weight_files(directory), directory / "config.json", preprocessor_path
+        ),
     )

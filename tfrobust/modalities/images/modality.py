@@ -17,13 +17,15 @@ from tfrobust.data import Augmentation, LoadedExamples, SourceOptions, Splits, s
 from tfrobust.data.frames import FrameInputs
 from tfrobust.data.indexed_array import IndexedArray, as_indexed_array, concatenate_arrays
 from tfrobust.data.raw_split import RawSplit, ReadContext, Source, SplitReader
+from tfrobust.evaluation.analysis import Analysis
 from tfrobust.modalities.base import Modality
 from tfrobust.modalities.images import (
     arrays,
-    contact_sheet,
+    corruptions,
     directories,
     encoders,
     image_lists,
+    label_files,
     presets,
     pretrained,
     symmetry,
@@ -55,6 +57,7 @@ class ImageModality(Modality):
 
     name = "images"
     own_options = ("crop", "flip")
+    calibration_distortion = Augmentation(warp=0.35, cutout=0.2, tone=0.35)
     teachers: ClassVar[Mapping[str, Teacher]] = {
         **Modality.teachers,
         "pretrained": pretrained.fit_pretrained_teacher,
@@ -151,6 +154,13 @@ class ImageModality(Modality):
         suffix = "" if bounds == UNIT_RANGE else f" on pixels from {low:g} to {high:g}"
         return ball, description + suffix
 
+    def list_analyses(self, options: ThreatOptions) -> list[Analysis]:
+        return [corruptions.measure_corruptions]
+
+    @classmethod
+    def infer_analyses(cls, threat: Ball, x: IndexedArray, **keywords: Any) -> list[Analysis]:
+        return [corruptions.measure_corruptions]
+
     def adopt_units(
         self, examples: LoadedExamples, model: StoredModel, options: Any, reference: Modality | None
     ) -> LoadedExamples:
@@ -201,13 +211,27 @@ class ImageModality(Modality):
         )
         return np.concatenate([pretrained.extract_features(model, x, self.bounds) for x in images])
 
-    def list_label_paths(self, path: Path) -> list[Path]:
-        return [contact_sheet.get_sheet_path(path)]
-
     def write_label_files(
-        self, path: Path, examples: LoadedExamples, columns: Mapping[str, object]
+        self,
+        path: Path,
+        examples: LoadedExamples,
+        columns: Mapping[str, object],
+        classes: Sequence[str],
     ) -> pd.DataFrame:
-        return contact_sheet.write_label_files(path, examples, columns, self.bounds, self.pixel_max)
+        return label_files.write_label_files(
+            path, examples, columns, classes, self.bounds, self.pixel_max
+        )
+
+    def describe_inputs(self, x: tf.Tensor) -> tf.Tensor:
+        """Returns each channel's mean, and the log energy of the first and second differences."""
+        low, high = self._pixel_range
+        x = (x - low) / (high - low)
+        differences = []
+        for rows in (x, tf.transpose(x, [0, 2, 1, 3])):
+            for _ in range(min(rows.shape[1] - 1, 2)):
+                differences.append(rows := rows[:, 1:] - rows[:, :-1])
+        energies = [tf.reduce_mean(values * values, [1, 2, 3])[:, None] for values in differences]
+        return tf.concat([tf.reduce_mean(x, [1, 2]), *(tf.math.log(e + 1e-6) for e in energies)], 1)
 
     def encode_serving_inputs(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         low, high = self._pixel_range

@@ -6,7 +6,7 @@ import keras
 
 from tfrobust import methods
 from tfrobust.data import Augmentation
-from tfrobust.training.presets import CERTIFIED, OptimizerDefaults, Preset
+from tfrobust.training.presets import OptimizerDefaults, Preset
 from tfrobust.utils import hardware
 from tfrobust.utils.layer_utils import get_batch_norm_layers, get_leaf_layers
 
@@ -18,6 +18,19 @@ _IMAGES = Preset(
     crop_example_limit=20_000,
     student_options={"beta": 0.0},
     distortion=Augmentation(warp=0.6, cutout=0.4, tone=0.6),
+)
+_CONVNET_STUDENT = dataclasses.replace(
+    _IMAGES,
+    max_steps=1400,
+    short_schedule_steps=800,
+    optimizer="muon",
+    optimizer_defaults=OptimizerDefaults(0.008, 0.05, 0.016, 0.001, teacher_rate_ratio=0.5),
+    ramp=0.03,
+    student_options={"attack_steps": 2, "beta": 0.0, "overshoot": 1.2},
+    teacher_step_ratio=6 / 7,
+    teacher_schedule="trapezoid",
+    teacher_threshold=0.8,
+    baseline_preset=_IMAGES,
 )
 _DEEP = Preset(
     network="wrn-16-4-silu",
@@ -31,19 +44,7 @@ _DEEP = Preset(
 
 PRESETS = {
     "images": _IMAGES,
-    "convnet_student": dataclasses.replace(
-        _IMAGES,
-        max_steps=1400,
-        short_schedule_steps=800,
-        optimizer="muon",
-        optimizer_defaults=OptimizerDefaults(0.008, 0.05, 0.016, 0.001, teacher_rate_ratio=0.5),
-        ramp=0.03,
-        student_options={"attack_steps": 2, "beta": 0.0, "overshoot": 1.2},
-        teacher_step_ratio=6 / 7,
-        teacher_schedule="trapezoid",
-        teacher_threshold=0.8,
-        baseline_preset=_IMAGES,
-    ),
+    "convnet_student": _CONVNET_STUDENT,
     "small_images": dataclasses.replace(_IMAGES, network="mlp"),
     "photographs": Preset(
         network="photo",
@@ -61,7 +62,16 @@ PRESETS = {
     "deep_gpu": dataclasses.replace(
         _DEEP, batch_size=256, max_steps=19_000, averaging=0.999, teacher_step_ratio=32 / 19
     ),
-    "certified": dataclasses.replace(CERTIFIED, teacher_preset=_IMAGES),
+    "certified": Preset(
+        network="certified",
+        batch_size=64,
+        max_steps=14_000,
+        optimizer="muon",
+        optimizer_defaults=OptimizerDefaults(0.006, 0.05, 0.02, 0.001),
+        ramp=0.25,
+        student_options={},
+        teacher_preset=dataclasses.replace(_CONVNET_STUDENT, teacher_step_ratio=2),
+    ),
 }
 
 

@@ -79,9 +79,8 @@ class VisionTransformer:
     def _apply_linear(self, x: tf.Tensor, name: str) -> tf.Tensor:
         kernel = self.weights[name + ".weight"].T
         # A 2-D product followed by bias_add runs as one fused kernel on a CPU.
-        rows = tf.nn.bias_add(
-            tf.reshape(x, [-1, len(kernel)]) @ kernel, self.weights[name + ".bias"]
-        )
+        bias = self.weights.get(name + ".bias", np.zeros_like(kernel[0]))
+        rows = tf.nn.bias_add(tf.reshape(x, [-1, len(kernel)]) @ kernel, bias)
         return tf.reshape(rows, [-1, *x.shape[1:-1], kernel.shape[1]])
 
     def _apply_layer_norm(self, x: tf.Tensor, name: str) -> tf.Tensor:

@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import optimize, special
-from sklearn import ensemble, exceptions, linear_model, neighbors, preprocessing
+from scipy import optimize
+from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing
 
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.data.labels import split_stratified
+from tfrobust.networks.calibration import Calibration
 from tfrobust.training.teachers import spreading
+from tfrobust.training.teachers.plain import ignore_fit_warnings
 
 # Features -> class probabilities.
 Predictor = Callable[[np.ndarray], np.ndarray]
@@ -24,22 +25,25 @@ _MIN_BOOSTING_LABELS = 1000
 _MAX_LABELS, _MAX_LABELED_VALUES, _MAX_TREE_ROWS = 50_000, 10_000_000, 8000
 _GRAPH_ROW_COUNT, _NEIGHBOR_COUNT, _SPREADING_STEPS = 8000, 7, 40
 _WEIGHT_PENALTY = 4.0  # Pulls the weights towards equal ones, in units of one example's error.
-_CALIBRATION_PENALTY = 1.0  # Pulls log(slope) and the bias towards zero.
 _PROBABILITY_FLOOR = 1e-3
-_MAX_BFGS_CLASSES = 100  # BFGS keeps a matrix of classes × classes.
 _CHUNK_VALUE_COUNT = 2**20
+_FOREST, _REGRESSION = "a random forest", "logistic regression"
+
+
+def _compute_log_mean(weights: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    mean = np.tensordot(weights, probabilities, 1)
+    return np.log(mean + _PROBABILITY_FLOOR / mean.shape[1])
 
 
 @dataclasses.dataclass(frozen=True)
-class Calibration:
-    """Maps the members' probabilities to logits: slope · log(weighted mean) + bias."""
+class Combination:
+    """Maps the members' probabilities to logits: the calibrated logarithm of a weighted mean."""
 
     weights: np.ndarray
-    slope: float
-    bias: np.ndarray
+    calibration: Calibration
 
     @classmethod
-    def fit(cls, probabilities: np.ndarray, labels: np.ndarray) -> "Calibration":
+    def fit(cls, probabilities: np.ndarray, labels: np.ndarray) -> "Combination":
         """Fits out-of-fold `probabilities` of the shape (members, examples, classes)."""
         member_count, _, class_count = probabilities.shape
         targets = labels[:, None] == np.arange(class_count)
@@ -49,24 +53,10 @@ class Calibration:
         products = probabilities[:, targets].sum(1) + _WEIGHT_PENALTY / member_count
         weights, _ = optimize.nnls(factor.T, np.linalg.solve(factor, products))
         weights /= weights.sum()
-        log_mean = cls(weights, 1.0, np.zeros(class_count)).compute_logits(probabilities)
-
-        def compute_loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-            scaled = np.exp(parameters[0]) * log_mean
-            log_p = special.log_softmax(scaled + parameters[1:], 1)
-            errors = np.exp(log_p) - targets
-            gradient = np.append((errors * scaled).sum(), errors.sum(0))
-            loss = -(targets * log_p).sum() + _CALIBRATION_PENALTY * parameters @ parameters
-            return loss, gradient + 2 * _CALIBRATION_PENALTY * parameters
-
-        method = "BFGS" if class_count <= _MAX_BFGS_CLASSES else "L-BFGS-B"
-        initial_parameters = np.zeros(1 + class_count)
-        parameters = optimize.minimize(compute_loss, initial_parameters, method=method, jac=True).x
-        return cls(weights, float(np.exp(parameters[0])), parameters[1:])
+        return cls(weights, Calibration.fit(_compute_log_mean(weights, probabilities), targets))
 
     def compute_logits(self, probabilities: np.ndarray) -> np.ndarray:
-        mean = np.tensordot(self.weights, probabilities, 1)
-        return self.slope * np.log(mean + _PROBABILITY_FLOOR / mean.shape[1]) + self.bias
+        return self.calibration.transform_logits(_compute_log_mean(self.weights, probabilities))
 
 
 class TableEnsemble:
@@ -101,7 +91,8 @@ class TableEnsemble:
     def _transform_rows(self, x: np.ndarray) -> np.ndarray:
         return 3 * self._quantiles.transform(x) - 1.5  # About unit variance, where continuous.
 
-    def _create_members(self, graph_features: np.ndarray) -> dict[str, Member]:
+    @property
+    def _forest_options(self) -> dict[str, Any]:
         tree_rows = min(len(self.y), _MAX_TREE_ROWS)
         forest_options: dict[str, Any] = {
             "n_estimators": 100,
@@ -110,10 +101,13 @@ class TableEnsemble:
         }
         if len(self.y) > 2 * _MAX_TREE_ROWS:
             forest_options |= {"bootstrap": True, "max_samples": _MAX_TREE_ROWS}
+        return forest_options
+
+    def _create_members(self, graph_features: np.ndarray) -> dict[str, Member]:
         estimators = {
-            "a random forest": ensemble.RandomForestClassifier(**forest_options),
-            "extra trees": ensemble.ExtraTreesClassifier(**forest_options),
-            "logistic regression": linear_model.LogisticRegression(C=0.3, max_iter=200),
+            _FOREST: ensemble.RandomForestClassifier(**self._forest_options),
+            "extra trees": ensemble.ExtraTreesClassifier(**self._forest_options),
+            _REGRESSION: linear_model.LogisticRegression(C=0.3, max_iter=200),
         }
         if len(self.y) >= _MIN_BOOSTING_LABELS and self._class_count <= 20:
             estimators["boosted trees"] = ensemble.HistGradientBoostingClassifier(
@@ -126,9 +120,7 @@ class TableEnsemble:
 
     def _wrap_estimator(self, estimator: Any) -> Member:
         def fit_estimator(indices: np.ndarray) -> Predictor:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
-                warnings.filterwarnings("ignore", "The number of unique classes")
+            with ignore_fit_warnings():
                 estimator.fit(self._features[indices], self.y[indices])
 
             def predict_all_classes(features: np.ndarray) -> np.ndarray:
@@ -164,16 +156,36 @@ class TableEnsemble:
     def _predictors(self) -> list[Predictor]:
         return [fit(np.arange(len(self.y))) for fit in self._members.values()]
 
-    def split_rows(self, row_count: int) -> list[slice]:
-        """Returns the chunks to predict, so that memory does not grow with rows × members."""
-        size = max(_CHUNK_VALUE_COUNT // max(self.x.shape[1], self._class_count), 1)
-        return [slice(start, start + size) for start in range(0, row_count, size)]
-
     def predict_probabilities(self, x: np.ndarray) -> np.ndarray:
         """Returns (members, rows, classes), from members that are fitted on all labels."""
         features = self._transform_rows(x)
         return np.array([predict(features) for predict in self._predictors], np.float32)
 
-    def fit_calibration(self) -> Calibration:
+    @functools.cached_property
+    def combination(self) -> Combination:
         probabilities = np.stack(list(self.validation_probabilities.values()))
-        return Calibration.fit(probabilities, self.validation_labels)
+        return Combination.fit(probabilities, self.validation_labels)
+
+    def compute_logits(self, x: IndexedArray) -> np.ndarray:
+        """Returns calibrated (rows, classes) logits. Memory does not grow with rows × members."""
+        size = max(_CHUNK_VALUE_COUNT // max(x.shape[1], self._class_count), 1)
+        logits = np.zeros((len(x), self._class_count), np.float32)
+        for start in range(0, len(x), size):
+            probabilities = self.predict_probabilities(x[start : start + size])
+            logits[start : start + size] = self.combination.compute_logits(probabilities)
+        return logits
+
+    def fit_plain_estimator(self) -> tuple[str, Any]:
+        """Returns the name and a stock estimator of the kind with the lower validation error."""
+        targets = self.validation_labels[:, None] == np.arange(self._class_count)
+        estimators = {
+            _FOREST: ensemble.RandomForestClassifier(**self._forest_options),
+            _REGRESSION: pipeline.make_pipeline(
+                preprocessing.StandardScaler(), linear_model.LogisticRegression(C=0.3)
+            ),
+        }
+        name = min(
+            estimators, key=lambda k: np.square(self.validation_probabilities[k] - targets).sum()
+        )
+        with ignore_fit_warnings():
+            return name, estimators[name].fit(self.x, self.y)

@@ -20,8 +20,8 @@ from tfrobust.modalities.tables.encoder import MAX_CATEGORY_COUNT
 from tfrobust.modalities.tables.estimator_table import ColumnCodec, EstimatorTable
 from tfrobust.modalities.tables.source_rows import read_all_rows, select_cells
 from tfrobust.models.estimator import Estimator, predict_class_indices
-from tfrobust.models.trees import get_wrapped_estimator
-from tfrobust.runs.model_file import StoredModel
+from tfrobust.models.tree_reader import get_wrapped_estimator
+from tfrobust.runs.model_file import Predictions, StoredModel
 from tfrobust.threats import Linf
 from tfrobust.utils.errors import InputError
 
@@ -61,12 +61,10 @@ class EstimatorAdapter:
 class StoredEstimator(StoredModel):
     """A model whose `network` is an `EstimatorAdapter`."""
 
-    def classify_examples(
-        self, examples: LoadedExamples
-    ) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    def classify_examples(self, examples: LoadedExamples) -> Predictions:
         """The scores are `predict_proba`, and `predict` decides. Cells are not rounded."""
         adapter, threat = self.network, Linf(0.0, bounds=examples.modality.get_bounds())
-        classes = super().classify_examples(examples.select(slice(16)))[2]
+        classes = super().classify_examples(examples.select(slice(16))).classes
         batches: Iterable[np.ndarray | pd.DataFrame] = (
             [_to_inputs(adapter.estimator, adapter.table.select_cells(examples.frame))]
             if adapter.table
@@ -76,11 +74,14 @@ class StoredEstimator(StoredModel):
         for inputs in batches:
             scores.append(np.asarray(adapter.estimator.predict_proba(inputs)))
             predictions.append(predict_class_indices(adapter.estimator, inputs, scores[-1]))
-        return np.concatenate(scores), np.concatenate(predictions), classes
+        return Predictions(np.concatenate(scores), np.concatenate(predictions), classes)
 
 
 def _find_categories(step: Any, names: Sequence[str]) -> dict[str, list[object]]:
     """Returns the `categories_` of each encoder that receives the columns `names` unchanged."""
+    if hasattr(step, "named_categories"):
+        pairs = zip(names, getattr(step, "feature_names_in_", ()), strict=False)
+        return {n: step.named_categories[own] for n, own in pairs if own in step.named_categories}
     if hasattr(step, "categories_"):
         return {name: v.tolist() for name, v in zip(names, step.categories_, strict=False)}
     if isinstance(step, pipeline.Pipeline):
@@ -210,6 +211,10 @@ def adapt_estimator(
     estimator, rows, names = model.network, read_all_rows(options), []
     if hasattr(estimator, "feature_names_in_"):
         names = list(map(str, estimator.feature_names_in_))
+        if hasattr(estimator, "named_categories") and rows is not None:
+            # LightGBM replaces the spaces in a name.
+            spellings = {str(name).replace(" ", "_"): name for name in pd.DataFrame(rows.x)}
+            names = [spellings.get(name, name) for name in names]
     elif rows is not None and rows.has_named_columns:
         group_name = normalize_name(options.group_column or "")
         names = [name for name in pd.DataFrame(rows.x) if normalize_name(name) != group_name]

@@ -1,7 +1,7 @@
 """Rows of a table, as vectors of numbers, missing marks and one-hot categories."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -24,24 +24,31 @@ from tfrobust.modalities.tables import (
     presets,
     serving,
     single_edit,
-    teacher,
     threat_units,
 )
 from tfrobust.modalities.tables.adversarial_rows import build_changes_table
 from tfrobust.modalities.tables.encoder import Column, TableEncoder
 from tfrobust.modalities.tables.records import RowRecords, compute_identifiers
+from tfrobust.modalities.tables.teacher import (
+    create_plain_model,
+    fit_ensemble,
+    fit_tree_teacher,
+    sample_pool_weights,
+)
 from tfrobust.modalities.tables.threat import resolve_audit_threat, resolve_table_threat
 from tfrobust.runs.model_file import StoredModel
 from tfrobust.threats import Ball
 from tfrobust.threats.options import ThreatOptions
 from tfrobust.training.presets import Preset
 from tfrobust.training.teachers import Teacher
+from tfrobust.training.teachers.plain import PlainModel
 from tfrobust.utils.fields import PathLike, parse_list
 
 if TYPE_CHECKING:
     from tfrobust.experiments.options import ExperimentOptions
 
 _MAX_STANDARD_SCORE = 3.0
+_SWAPPED_FRACTION = 0.3
 
 
 class _ExpandedRows:
@@ -83,7 +90,7 @@ class TableModality(Modality):
     )
     teachers: ClassVar[Mapping[str, Teacher]] = {
         **Modality.teachers,
-        "trees": teacher.fit_tree_teacher,
+        "trees": fit_tree_teacher,
     }
     test_example_count = 10_000
     can_weight_pool = True
@@ -209,7 +216,27 @@ class TableModality(Modality):
         return presets.select_preset(len(splits.labeled), network, method_class)
 
     def select_preprocessing(self, network_name: str) -> str:
-        return "tanh" if network_name == "mlp" else "standard"
+        return "tanh" if network_name in ("mlp", "certified") else "standard"
+
+    def adapt_method(self, method: methods.Method, options: ThreatOptions) -> methods.Method:
+        """Bounds on a ball say nothing of an edit, so `certified` also trains against one."""
+        if not isinstance(method, methods.Certified):
+            return method
+        edit_threat = method.edit_threat or resolve_audit_threat(options, self.table)
+        return dataclasses.replace(method, edit_threat=edit_threat)
+
+    def synthesize_inputs(self, splits: Splits, count: int) -> IndexedArray:
+        """Each row is a training row with some cells from another. The result has a fixed seed."""
+        rng = np.random.default_rng(0)
+
+        def sample_rows() -> np.ndarray:
+            rows = splits.inputs.select(rng.integers(len(splits.inputs), size=count))
+            return np.concatenate(list(map(self.table.collapse_features, rows.iter_chunks())))
+
+        is_swapped = rng.random((count, len(self.table.columns))) < _SWAPPED_FRACTION
+        return _encode_rows(
+            np.where(is_swapped, sample_rows(), sample_rows()).astype("f"), self.table
+        )
 
     def scale_distortion(self, distortion: Augmentation) -> Augmentation:
         deviations = np.zeros(self.table.feature_count, np.float32)
@@ -220,14 +247,37 @@ class TableModality(Modality):
     def sample_pool_weights(
         self, splits: Splits, class_index: int, seed: int
     ) -> Iterator[np.ndarray]:
-        return teacher.sample_pool_weights(splits, class_index, seed)
+        return sample_pool_weights(splits, class_index, seed)
+
+    def fit_plain_model(
+        self,
+        splits: Splits,
+        ball: Ball,
+        teacher: Callable[..., Any] | None,
+        student: keras.Model,
+        seed: int,
+    ) -> PlainModel:
+        return create_plain_model(fit_ensemble(splits, seed))
+
+    def _compute_standard_scores(self, x: Any) -> Any:
+        centers, scales = np.zeros((2, self.table.feature_count), np.float32)
+        for index, column in self.table.iter_numeric_columns():
+            centers[index], scales[index] = column.median, column.deviation
+        return (x - centers) / np.where(scales > 0, scales, 1)
 
     def compute_features(self, parts: Sequence[LoadedExamples], encoder: PathLike) -> np.ndarray:
-        rows = super().compute_features(parts, encoder)
-        for index, column in self.table.iter_numeric_columns():
-            scores = (rows[:, index] - column.median) / (column.deviation or 1.0)
-            rows[:, index] = scores.clip(-_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
-        return rows
+        scores = self._compute_standard_scores(super().compute_features(parts, encoder))
+        return scores.clip(-_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
+
+    def describe_inputs(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.asinh(self._compute_standard_scores(x))
+
+    def find_invalid_inputs(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor | bool:
+        return serving.find_invalid_rows(self.table, inputs)
+
+    def find_invalid_examples(self, examples: LoadedExamples) -> np.ndarray:
+        values = self.table.parse_frame(examples.frame, "--data", [])
+        return np.asarray(serving.find_invalid_rows(self.table, values.T))
 
     def wrap_network(self, network: keras.Model) -> keras.Model:
         columns = list(self.table.iter_numeric_columns())

@@ -6,7 +6,7 @@ import keras
 
 from tfrobust import methods
 from tfrobust.data import Augmentation
-from tfrobust.training.presets import CERTIFIED, OptimizerDefaults, Preset
+from tfrobust.training.presets import OptimizerDefaults, Preset
 
 _MIN_MANY_LABELS = 1000
 
@@ -14,8 +14,10 @@ _ROWS = Preset(
     network="mlp",
     max_steps=3000,
     optimizer_defaults=OptimizerDefaults(0.004, 0.05, 0.005, 0.001),
-    student_options={"attack_steps": 2, "beta": 1.0},
+    student_options={"attack_steps": 2, "beta": 1.0, "temperature": 1.0},
     detector_options={"beta": 6.0},
+    student_labeled_fraction=1 / 128,
+    repeats_rare_classes=False,
     teacher="trees",
     distortion=Augmentation(jitter=0.8),
 )
@@ -33,7 +35,13 @@ PRESETS = {
     "mlp_student": _MLP_STUDENT,
     "many_labels": dataclasses.replace(_MLP_STUDENT, max_steps=1200),
     "certified": dataclasses.replace(
-        CERTIFIED, max_steps=4000, teacher=_ROWS.teacher, teacher_preset=_ROWS
+        _MLP_STUDENT,
+        network="certified",
+        max_steps=800,
+        ramp=0.25,
+        averaging=0.98,
+        student_options={"temperature": 1.0},
+        detector_options={},
     ),
 }
 

@@ -1,5 +1,7 @@
 """A table's encoding inside an exported graph, and the rows on which an export is checked."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import tensorflow as tf
 
@@ -8,6 +10,7 @@ from tfrobust.modalities.tables import patterns
 from tfrobust.modalities.tables.encoder import Column, TableEncoder
 
 _MIN_ROW_COUNT = 64
+_RANGE_MARGIN = 0.5  # of the width of a column's training range
 
 
 def encode_column(column: Column, cells: tf.Tensor) -> list[tf.Tensor]:
@@ -25,6 +28,23 @@ def encode_column(column: Column, cells: tf.Tensor) -> list[tf.Tensor]:
         is_shadowed = category in categories[index + 1 :]  # In older files, such as 12 and 12.0.
         features.append(tf.cast(is_match & False if is_shadowed else is_match, tf.float32))
     return features
+
+
+def find_invalid_rows(table: TableEncoder, columns: Iterable[tf.Tensor]) -> tf.Tensor | bool:
+    """Returns the rows with a number far outside its training range, or one that is not finite.
+
+    NaN is an ordinary missing value in a column that had missing values in training.
+    """
+    pairs = [pair for pair in zip(table.columns, columns, strict=True) if not pair[0].categories]
+    if not pairs:
+        return False
+    values = tf.stack([cells for _, cells in pairs], 1)
+    low, high, can_be_missing = np.array(
+        [(c.minimum, c.maximum, c.marks_missing) for c, _ in pairs]
+    ).T
+    low, high = (np.float32(x) for x in (low, high) + _RANGE_MARGIN * (high - low) * [[-1], [1]])
+    is_valid = (values >= low) & (values <= high) | tf.math.is_nan(values) & (can_be_missing > 0)
+    return ~tf.reduce_all(is_valid, 1)
 
 
 def _list_spellings(column: Column) -> list[str]:

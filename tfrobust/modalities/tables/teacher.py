@@ -10,32 +10,47 @@ from tfrobust.data.labels import has_rare_class
 from tfrobust.modalities.tables.ensemble import TableEnsemble
 from tfrobust.training import negative_quantile
 from tfrobust.training.teachers.base import TeacherContext, TeacherOutput
+from tfrobust.training.teachers.plain import PlainModel
 
-_LABEL_LOGIT = 10.0  # of a labeled row's class; the others have 0
-_PRIOR_EXPONENT = 0.5
+_PRIOR_EXPONENT = 0.8  # At 1, the most probable class would maximize balanced accuracy.
+# Synthetic rows fill the training inputs up to these limits.
+_MAX_ROW_COUNT, _MAX_VALUE_COUNT, _MAX_GROWTH_FACTOR = 24_000, 2**22, 30
+
+
+def fit_ensemble(splits: Splits, seed: int) -> TableEnsemble:
+    labeled = splits.labeled
+    return TableEnsemble(labeled.x, labeled.y, splits.pool, len(splits.classes), seed)
+
+
+def create_plain_model(ensemble: TableEnsemble) -> PlainModel:
+    """Returns a forest or a logistic regression, whichever cross-validation prefers."""
+    name, estimator = ensemble.fit_plain_estimator()
+    return PlainModel(
+        name=name,
+        model=estimator,
+        estimate_probabilities=lambda x: special.softmax(ensemble.compute_logits(x), 1),
+        label_weight=len(ensemble.y),
+    )
 
 
 def fit_tree_teacher(context: TeacherContext) -> TeacherOutput:
-    """Labeled rows keep their labels, and the ensemble labels the pool."""
-    splits, class_count = context.splits, len(context.splits.classes)
-    labeled = splits.labeled
-    logits = np.zeros((len(splits.inputs), class_count), np.float32)
-    logits[np.arange(len(labeled)), labeled.y] = _LABEL_LOGIT
-    if not len(splits.pool):
-        return TeacherOutput(logits=logits)
-    ensemble = TableEnsemble(labeled.x, labeled.y, splits.pool, class_count, context.seed)
-    pool_logits, calibration = logits[len(labeled) :], ensemble.fit_calibration()
-    for rows in ensemble.split_rows(len(splits.pool)):
-        probabilities = ensemble.predict_probabilities(splits.pool[rows])
-        pool_logits[rows] = calibration.compute_logits(probabilities)
-    if has_rare_class(labeled.y):  # Otherwise few rows would have a rare class as their label.
-        pool_logits -= _PRIOR_EXPONENT * np.log(np.bincount(labeled.y, minlength=class_count) + 1)
-    weights = ", ".join(
-        f"{name} ({weight:.0%})"
-        for name, weight in zip(ensemble.validation_probabilities, calibration.weights, strict=True)
-    )
+    """The ensemble labels every training row, and synthetic ones.
+
+    A network fits a few thousand rows without learning the ensemble's function between them.
+    """
+    splits, labels, stage = context.splits, context.splits.labeled.y, context.stage
+    ensemble, inputs = fit_ensemble(splits, context.seed), splits.inputs
+    limits = _MAX_ROW_COUNT, _MAX_VALUE_COUNT // inputs.shape[1], _MAX_GROWTH_FACTOR * len(inputs)
+    if (count := min(*limits, stage.steps * sum(stage.batch_sizes) // 4) - len(inputs)) > 0:
+        inputs += splits.modality.synthesize_inputs(splits, count)
+    logits = ensemble.compute_logits(inputs)
+    if has_rare_class(labels):  # Otherwise few rows would have a rare class as their label.
+        logits -= _PRIOR_EXPONENT * np.log(np.bincount(labels, minlength=logits.shape[1]) + 1)
+    pairs = zip(ensemble.validation_probabilities, ensemble.combination.weights, strict=True)
+    weights = ", ".join(f"{name} ({weight:.0%})" for name, weight in pairs)
     return TeacherOutput(
         logits=logits,
+        plain_model=create_plain_model(ensemble),
         notes=(f"The teacher is an ensemble, weighted by cross-validation: {weights}.",),
     )
 
@@ -45,18 +60,15 @@ def sample_pool_weights(splits: Splits, class_index: int, seed: int) -> Iterator
 
     The network was fitted on the labels, so a cross-validated ensemble relates them to the pool.
     """
-    labeled, class_count = splits.labeled, len(splits.classes)
-    ensemble = TableEnsemble(labeled.x, labeled.y, splits.pool, class_count, seed)
-    calibration = ensemble.fit_calibration()
+    ensemble = fit_ensemble(splits, seed)
 
-    def compute_log_odds(probabilities: np.ndarray) -> np.ndarray:
-        logits = calibration.compute_logits(probabilities)
+    def compute_log_odds(logits: np.ndarray) -> np.ndarray:
         return logits[:, class_index] - special.logsumexp(np.delete(logits, class_index, 1), 1)
 
-    chunks = (splits.held_out[rows] for rows in ensemble.split_rows(len(splits.held_out)))
+    probabilities = np.stack(list(ensemble.validation_probabilities.values()))
     return negative_quantile.sample_negative_probabilities(
-        compute_log_odds(np.stack(list(ensemble.validation_probabilities.values()))),
+        compute_log_odds(ensemble.combination.compute_logits(probabilities)),
         ensemble.validation_labels == class_index,
-        np.concatenate([compute_log_odds(ensemble.predict_probabilities(x)) for x in chunks]),
+        compute_log_odds(ensemble.compute_logits(splits.held_out)),
         np.random.default_rng(seed),
     )

@@ -120,7 +120,7 @@ def resolve_units(
     Raises:
         InputError: The threat needs statistics that `--data` cannot give.
     """
-    has_stored_units = bool(model.schema and model.schema.modality and not model.file_digest)
+    has_stored_units = bool(model.is_own and model.schema and model.schema.modality)
     is_flat_array = not examples.has_named_columns and not (model.schema and model.schema.modality)
     if is_flat_array and options.epsilon_unit is None:
         raise InputError(

@@ -10,6 +10,7 @@ import numpy as np
 from tfrobust.data import Splits
 from tfrobust.threats import Ball
 from tfrobust.training.stage import Stage
+from tfrobust.training.teachers.plain import PlainModel
 from tfrobust.utils.fields import PathLike
 
 
@@ -34,12 +35,16 @@ class TeacherContext:
 class TeacherOutput:
     """Either a `network` that labels each batch, or `logits` for every row of `splits.inputs`.
 
+    Further rows of `logits` are those of `Modality.synthesize_inputs`.
+
     Attributes:
+        plain_model: The teacher as a classifier of new inputs, if it is no `network`.
         notes: Remarks for the report.
     """
 
     network: keras.Model | None = None
     logits: np.ndarray | None = None
+    plain_model: PlainModel | None = None
     notes: tuple[str, ...] = ()
 
 

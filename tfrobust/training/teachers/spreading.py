@@ -15,7 +15,7 @@ def normalize_graph(adjacency: sparse.sparray) -> sparse.csr_array:
 
 
 def spread_scores(graph: sparse.csr_array, seeds: np.ndarray, step_count: int) -> np.ndarray:
-    """Returns the (nodes, classes) scores that `seeds`, of that shape, give on a normalized graph."""
+    """Spreads `seeds`, of the shape (nodes, classes), over a normalized graph."""
     scores = seeds
     for _ in range(step_count):
         scores = _DECAY * (graph @ scores) + seeds
