@@ -18,6 +18,7 @@ setup(
     python_requires=">=3.11",
     install_requires=[
         "absl-py>=2.1",
+        "confusable-homoglyphs>=3.3",
         "filelock>=3.12",
         "h5py>=3.11",
         "huggingface_hub>=1.0",
@@ -31,6 +32,7 @@ setup(
         "numpy>=2.1",
         "pandas>=3.0",
         "pillow>=11.3",
+        "regex>=2024.11",
         "safetensors>=0.5",
         "scikit-learn>=1.6",
         "scipy>=1.15",
@@ -42,6 +44,9 @@ setup(
     extras_require={
         "cuda": ["tensorflow[and-cuda]"],
         "test": [
+            "lightgbm",
+            "tf_keras",
+            "xgboost-cpu; sys_platform != 'darwin'",
             "hypothesis",
             "openpyxl",
             "playwright",

@@ -25,10 +25,13 @@ PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {path.name: path.read_text("utf-8") for path in PATHS}
 GROUPS = {name: flag_table.load_groups(name) for name in cli.COMMANDS}
 PAGES_WITH_OWN_TESTS = ("auditing.md", "masks_and_signals.md", "serving.md")
+# Other tests run the blocks that name these.
+TESTED_ELSEWHERE = ("transformers", "spam.onnx")
 
 
 def list_code_blocks(page, language):
     blocks = re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.S)
+    blocks = [block for block in blocks if not any(name in block for name in TESTED_ELSEWHERE)]
     return [] if page in PAGES_WITH_OWN_TESTS else blocks
 
 

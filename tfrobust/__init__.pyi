@@ -14,6 +14,7 @@ from .commands.tune import tune as tune
 from .evaluation import Report as Report
 from .evaluation import certify as certify
 from .evaluation import evaluate as evaluate
+from .modalities.text.threat import TextEdits as TextEdits
 from .threats import L0 as L0
 from .threats import L2 as L2
 from .threats import Linf as Linf

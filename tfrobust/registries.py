@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tfrobust.models.formats import ModelFormat
 
 MODALITIES: "Registry[type[Modality]]" = Registry(
+    "tfrobust.modalities.text.modality:TextModality",
     "tfrobust.modalities.images.modality:ImageModality",
     "tfrobust.modalities.tables.modality:TableModality",
 )

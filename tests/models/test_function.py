@@ -51,7 +51,7 @@ def test_a_function_gets_nearly_its_exact_figure_within_the_budget(kind, threat,
 
 
 def test_no_example_exceeds_the_budget_and_a_falling_figure_is_not_trusted():
-    report = tfrobust.evaluate(OUTPUTS["indices"], (X, LABELS), Linf(1e-4), query_budget=60)
+    report = tfrobust.evaluate(OUTPUTS["indices"], (X, LABELS), Linf(0.002), query_budget=60)
     assert report.queries <= 60 * len(X)
     assert "too few" in report.warnings[0]
     report = tfrobust.evaluate(OUTPUTS["indices"], (X, LABELS), Linf(0.05), query_budget=150)

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,14 @@ from tfrobust.models.trees import Trees
 from tfrobust.threats import L0, Ball
 
 MAX_QUERY_VALUE_COUNT = 2**22  # in the rows of one call of the model
+
+
+def compute_margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Returns the largest other logit minus the label's: positive if the prediction differs."""
+    is_label = np.arange(logits.shape[1]) == labels[:, None]
+    margins = np.where(is_label, -np.inf, logits).max(1) - logits[is_label]
+    margins = np.where(logits.argmax(1) != labels, np.maximum(margins, 1e-30), margins)
+    return np.nan_to_num(margins, nan=1e-30)
 
 
 class RowProblem:
@@ -60,14 +69,11 @@ class RowProblem:
         return region.low.numpy().reshape(self.x.shape), region.high.numpy().reshape(self.x.shape)
 
     def compute_margins(self, candidates: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Returns the largest other logit minus the label's: positive if the prediction differs."""
+        """Queries the model on `candidates`, which derive from the examples at `rows`."""
         if not len(rows):
             return np.zeros(0, np.float32)
         logits, labels = self._logits_fn(candidates.reshape(-1, *self.shape)), self.labels[rows]
-        is_label = np.arange(logits.shape[1]) == labels[:, None]
-        margins = np.where(is_label, -np.inf, logits).max(1) - logits[is_label]
-        margins = np.where(logits.argmax(1) != labels, np.maximum(margins, 1e-30), margins)
-        return np.nan_to_num(margins, nan=1e-30)
+        return compute_margins(logits, labels)
 
     def make_valid(
         self,
@@ -104,6 +110,10 @@ class RowAttack(BaseAttack):
     """Runs outside the graph, through `find_candidates`."""
 
     uses_gradients = False
+
+    def create_problem(self, *arguments: Any) -> Any:
+        """Takes the arguments of `RowProblem`, and returns that of `find_candidates`."""
+        return RowProblem(*arguments)
 
     @abc.abstractmethod
     def find_candidates(

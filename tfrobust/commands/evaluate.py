@@ -157,7 +157,7 @@ def _evaluate_at_rate(report: Report, task: _Task, options: EvaluateOptions) -> 
     data, ball = (task.examples.x, task.examples.labels), task.threat.ball
     inputs = prepare_inputs(task.model.network, data, ball, task.classes, options.get_jit_compile())
     criterion = cast(Evasion, task.threat.criterion)
-    return evaluate_at_rate(report, inputs, ball, options.attacks, criterion)
+    return evaluate_at_rate(report, inputs, options.attacks, criterion)
 
 
 def _add_recall_at_rate(report: Report, task: _Task, options: EvaluateOptions) -> Report:

@@ -44,6 +44,9 @@ class Augmentation:
         flip: Whether to mirror half of the images.
         warp: 1 rotates by up to 30°, and shears and stretches by up to 30%.
         tone: 1 changes brightness, contrast and saturation by up to a factor of two.
+        brightness: 1 changes the brightness of half of the images by up to a factor of two.
+        contrast: Likewise, their contrast.
+        blur: 1 blends half of the images with up to all of their 3×3 mean.
         filters: The fraction of images solarised; twice as many are blurred or sharpened.
         cutout: The side of a square filled with the mean, as a fraction of the image's.
         jitter: The standard deviation of Gaussian noise, as a number or one for each feature.
@@ -54,6 +57,9 @@ class Augmentation:
     flip: bool = False
     warp: float = 0.0
     tone: float = 0.0
+    brightness: float = 0.0
+    contrast: float = 0.0
+    blur: float = 0.0
     filters: float = 0.0
     cutout: float = 0.0
     jitter: ArrayLike | None = None
@@ -66,6 +72,8 @@ class Augmentation:
             x = self._apply_affine(x, rng.fold_in("warp"))
         if self.tone:
             x = self._adjust_color(x, rng.fold_in("tone"))
+        if self.brightness or self.contrast or self.blur:
+            x = self._change_capture(x, rng.fold_in("capture"))
         if self.filters:
             x = self._apply_filters(x, rng.fold_in("filters"))
         if self.cutout:
@@ -113,6 +121,16 @@ class Augmentation:
         mean = tf.reduce_mean(x, [1, 2, 3], keepdims=True)
         x = low + brightness * (mean + contrast * (x - mean) - low)
         return tf.clip_by_value(x, low, high)
+
+    def _change_capture(self, x: tf.Tensor, rng: StatelessRng) -> tf.Tensor:
+        low, high = self.bounds
+        is_changed = rng.fold_in("mask").uniform([3, 1, 1, 1]) < 0.5
+        amounts = tf.where(is_changed, rng.uniform([3, 1, 1, 1], -1.0, 1.0), 0.0)
+        brightness, contrast, blur = tf.unstack(amounts, axis=1)
+        x += self.blur * tf.abs(blur) * (tf.nn.avg_pool2d(x, 3, 1, "SAME") - x)
+        mean = tf.reduce_mean(x, [1, 2, 3], keepdims=True)
+        x = mean + 2.0 ** (self.contrast * contrast) * (x - mean)
+        return tf.clip_by_value(low + 2.0 ** (self.brightness * brightness) * (x - low), low, high)
 
     def _apply_filters(self, x: tf.Tensor, rng: StatelessRng) -> tf.Tensor:
         low, high = self.bounds

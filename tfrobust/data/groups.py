@@ -23,9 +23,7 @@ _TIME_NAME_PATTERN = re.compile(r"(^|\W)(date|datetime|time|timestamp)$|\Wat$")
 
 
 def _get_columns(split: RawSplit) -> pd.DataFrame:
-    if isinstance(split.x, pd.DataFrame):
-        return split.x
-    return pd.DataFrame() if split.metadata is None else split.metadata
+    return next((x for x in (split.metadata, split.frame) if x is not None), pd.DataFrame())
 
 
 def _split_words(name: str) -> str:

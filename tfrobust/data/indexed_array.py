@@ -6,8 +6,8 @@ import operator
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -80,20 +80,28 @@ class IndexedArray:
         return self.shape[0]
 
     def __getitem__(self, indices: slice | np.ndarray) -> np.ndarray:
-        index = self._index[indices]
-        store_indices = np.searchsorted(self._starts, index, side="right") - 1
-        rows = np.empty((len(index), *self.shape[1:]), self.dtype)
-        for store_index in np.unique(store_indices):
-            mask = store_indices == store_index
-            rows[mask] = self._stores[store_index][index[mask] - self._starts[store_index]]
+        return self.select(indices).gather_rows(operator.getitem, self.shape[1:], self.dtype)
+
+    def gather_rows(
+        self,
+        read_rows: Callable[[Any, np.ndarray], np.ndarray],
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+    ) -> np.ndarray:
+        """Returns all rows, of that `shape`, as `read_rows(store, indices)` gives them."""
+        store_indices = np.searchsorted(self._starts, self._index, side="right") - 1
+        rows = np.empty((len(self), *shape), dtype)
+        for index in np.unique(store_indices):
+            mask = store_indices == index
+            rows[mask] = read_rows(self._stores[index], self._index[mask] - self._starts[index])
         return rows
 
     def __add__(self, other: "IndexedArray") -> "IndexedArray":
         index = np.concatenate([self._index, other._index + self._starts[-1]])
-        return IndexedArray(self._stores + other._stores, index)
+        return type(self)(self._stores + other._stores, index)
 
     def select(self, indices: slice | np.ndarray) -> "IndexedArray":
-        return IndexedArray(self._stores, self._index[indices])
+        return type(self)(self._stores, self._index[indices])
 
     def to_float_pixels(self, low: float = 0.0, high: float = 1.0) -> "IndexedArray":
         """Maps uint8 images to float32 in [`low`, `high`], and returns others unchanged."""
@@ -107,8 +115,8 @@ class IndexedArray:
         count = min(max_count, max(16 * CHUNK_VALUE_COUNT // math.prod(self.shape[1:]), 1))
         return self[np.random.default_rng(seed).permutation(len(self))[:count]]
 
-    def iter_chunks(self) -> Iterator[np.ndarray]:
-        size = max(CHUNK_VALUE_COUNT // math.prod(self.shape[1:]), 1)
+    def iter_chunks(self, value_count: int = CHUNK_VALUE_COUNT) -> Iterator[np.ndarray]:
+        size = max(value_count // math.prod(self.shape[1:]), 1)
         return (self[start : start + size] for start in range(0, len(self) or 1, size))
 
 

@@ -32,8 +32,8 @@ class SourceOptions(ValidatedOptions):
     label_column: str | None = define_option(None, "A table's column of labels. Default: label.")
     input_column: str | None = define_option(
         None,
-        "A table's column of image files or of their ids. Required only where several could be. "
-        "none: the rows themselves are the inputs.",
+        "A table's column of image files, of their ids, or of free text. Required only where "
+        "several could be. none: the rows themselves are the inputs.",
     )
     header: bool | None = define_option(
         None, "false: tables have no header, and their columns are named 0, 1 and so on."

@@ -131,6 +131,7 @@ class ReadContext:
     Attributes:
         group_column: The normalized name of `--group_column`.
         has_header: `--header`. None means that a header is expected, and validated.
+        norm: `--norm`, which may decide the kind of input.
         expects_table: Whether the model takes rows, so that no table is an image list.
         classes: The model's classes, if they are known.
         known_columns: Normalized names that identify a line as a header.
@@ -148,6 +149,7 @@ class ReadContext:
     input_column: str | None = None
     group_column: str = ""
     has_header: bool | None = None
+    norm: str | None = None
     expects_table: bool = False
     classes: list[str] = dataclasses.field(default_factory=list)
     decimal_mark: str | None = None

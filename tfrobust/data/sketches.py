@@ -65,7 +65,7 @@ def find_near_copies(queries: np.ndarray, sketches: np.ndarray, max_gap_limit: f
     the distance ratios is evidence of copies only at or below `max_gap_limit`.
     """
     no_matches = np.full(len(queries), -1)
-    if not len(queries) or len(sketches) <= _NEIGHBOR_COUNT:
+    if not queries.size or len(sketches) <= _NEIGHBOR_COUNT:
         return no_matches
     neighbors = NearestNeighbors(algorithm="brute").fit(_embed_phases(sketches))
 

@@ -47,6 +47,7 @@ def create_context(
         input_column=options.input_column,
         group_column=normalize_name(options.group_column or ""),
         has_header=options.header,
+        norm=getattr(options, "norm", None),
         expects_table=len(input_shape) == 1,
         classes=schema.classes,
         decimal_mark={"point": ".", "comma": ","}.get(options.decimal_mark or ""),
@@ -107,6 +108,8 @@ def open_source(
             return _open_other_path(path, context)
         source = path
     x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+    if isinstance(x, list | np.ndarray | pd.Series) and isinstance(next(iter(x), None), str):
+        x = pd.DataFrame({"text": list(x)})
     if isinstance(x, pd.DataFrame):
         if x.empty:
             raise InputError(f"The table must have rows and columns; got the shape {x.shape}.")

@@ -132,6 +132,7 @@ def mix(
     seed: int = 0,
     start: int = 0,
     teacher_logits: np.ndarray | None = None,
+    teacher_features: np.ndarray | None = None,
 ) -> tf.data.Dataset:
     """Zips labeled and unlabeled examples into one infinite, shuffled data set of batches.
 
@@ -145,12 +146,15 @@ def mix(
         start: The first step. Arrays continue exactly from there; data sets take a new order.
         teacher_logits: One row for each example of the array `unlabeled`. Each batch then holds
             the rows of its unlabeled examples, under the key "teacher_logits".
+        teacher_features: Likewise, rows of unit norm for a network that has outputs for them.
 
     Returns:
         Dictionaries with "x" (labeled, ...), "y" (labeled,) and "unlabeled" (unlabeled, ...).
     """
     if len(batch_sizes) != 2 or batch_sizes[0] < 1 or batch_sizes[1] < 0:
         raise InputError(f"batch_sizes must be two counts, such as (25, 225); got {batch_sizes}.")
+    targets = {"teacher_logits": teacher_logits, "teacher_features": teacher_features}
+    targets = {name: values for name, values in targets.items() if values is not None}
     label_encoder = None
     if isinstance(labeled, tf.data.Dataset):
         examples = unbatch_examples(labeled)
@@ -162,18 +166,17 @@ def mix(
         counts = [len(arrays[0])]
         streams = [_create_array_stream(arrays, batch_sizes[0], [seed, 0], start)]
     if isinstance(unlabeled, tf.data.Dataset):
-        if teacher_logits is not None:
+        if targets:
             raise InputError("teacher_logits needs unlabeled as an array; got a tf.data.Dataset.")
         if batch_sizes[1]:
             examples = unbatch_examples(unlabeled)
             counts.append(int(examples.cardinality()))
             streams.append(_create_dataset_stream(examples, batch_sizes[1], seed + 1 + start))
     elif unlabeled is not None and batch_sizes[1] and len(pool := as_indexed_array(unlabeled)):
-        arrays = [pool]
-        if teacher_logits is not None:
-            arrays.append(as_indexed_array(np.asarray(teacher_logits, np.float32)))
-        if len(arrays[-1]) != len(pool):
-            raise InputError(f"teacher_logits has {len(arrays[-1])} rows; expected {len(pool)}.")
+        arrays = [pool, *(as_indexed_array(np.asarray(x, np.float32)) for x in targets.values())]
+        for name, array in zip(targets, arrays[1:], strict=True):
+            if len(array) != len(pool):
+                raise InputError(f"{name} has {len(array)} rows; expected {len(pool)}.")
         counts.append(len(pool))
         streams.append(_create_array_stream(arrays, batch_sizes[1], [seed, 1], start))
     shapes = [stream.element_spec[0].shape[1:] for stream in streams]
@@ -190,8 +193,7 @@ def mix(
         x, y = labeled_batch
         batch = {"x": x, "y": _to_class_indices(y)}
         batch["unlabeled"] = unlabeled_batch[0] if unlabeled_batch else x[:0]
-        if unlabeled_batch and teacher_logits is not None:
-            batch["teacher_logits"] = unlabeled_batch[1]
+        batch.update(zip(targets, unlabeled_batch[1:], strict=False))
         if min(counts) > 0:
             batch["labeled_fraction"] = tf.constant(counts[0] / sum(counts))
         return batch
@@ -208,7 +210,7 @@ def mix(
             batch_sizes,
             seed=seed,
             start=start + step,
-            teacher_logits=teacher_logits,
+            **targets,
         ),
     )
     return batches

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from tfrobust import attacks
 from tfrobust.evaluation.engine import Engine
 from tfrobust.evaluation.suites import Round, Suite
-from tfrobust.threats import L2, Ball
+from tfrobust.threats import L2, Ball, StructuredThreat
 from tfrobust.utils.errors import InputError
 
 _MIN_QUERY_COUNT, _MAX_QUERY_COUNT = 400, 1000  # of one run of `MutationSearch`
@@ -37,11 +37,23 @@ def _plan_query_rounds(round_: Round, threat: Ball, engine: Engine) -> Iterator[
     )
 
 
+def _plan_structured_rounds(round_: Round, threat: StructuredThreat) -> Iterator[Round]:
+    if round_.attack == threat.search:
+        yield round_
+    elif round_.alone:
+        raise InputError(f"--norm={threat.norm} takes --attacks=quick, standard or none.")
+    elif not round_.attack.uses_gradients and round_.share == 1:
+        yield Round(threat.search_name, threat.search, max(round_.steps, _MAX_QUERY_COUNT))
+
+
 def adapt_rounds(rounds: Iterable[Round], threat: Ball, engine: Engine) -> Iterator[Round]:
     """Attacks that the caller named, which run `alone`, are kept."""
     has_edits = not threat.is_continuous
     for round_ in rounds:
         attack = round_.attack
+        if isinstance(threat, StructuredThreat):
+            yield from _plan_structured_rounds(round_, threat)
+            continue
         if round_.alone and has_edits and not attack.supports_edits:
             raise InputError(f"--attacks: {round_.name} does not apply to --norm=l0. Use quick.")
         if round_.alone or isinstance(attack, attacks.RowAttack):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from tfrobust.evaluation.report import (
 )
 from tfrobust.evaluation.suites import Suite
 
+if TYPE_CHECKING:
+    from tfrobust.evaluation.scorer import Scorer
+
 
 @dataclasses.dataclass(frozen=True)
 class AttackedExamples:
@@ -26,12 +29,14 @@ class AttackedExamples:
         runner: Holds the inputs and the results. An analysis may record further successes in it.
         labels: Class indices; -1 for an unlabeled example.
         uses_bpda: Whether gradient attacks need BPDA on this model.
+        scorer: Has the clean predictions and the labels of all examples, attacked or not.
     """
 
     runner: AttackRunner
     labels: np.ndarray
     suite: Suite
     uses_bpda: bool
+    scorer: "Scorer"
 
 
 class Section(TypedDict, total=False):

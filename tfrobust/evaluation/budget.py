@@ -10,7 +10,7 @@ from tfrobust.evaluation.adaptation import adapt_suite
 from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.evaluation.engine import Engine
 from tfrobust.evaluation.report import Diagnostic
-from tfrobust.threats import Ball
+from tfrobust.threats import Ball, StructuredThreat
 from tfrobust.utils.errors import InputError
 
 MIN_BUDGET = 50
@@ -45,7 +45,9 @@ def _plan_searches(suite: suites.Suite, budget: int, engine: Engine, threat: Bal
     """
     search: attacks.Attack | attacks.RowAttack
     name, search = "mutation-search", attacks.MutationSearch()
-    if engine.capabilities.scores == "none" and threat.is_continuous:
+    if isinstance(threat, StructuredThreat):
+        name, search = threat.search_name, threat.search
+    elif engine.capabilities.scores == "none" and threat.is_continuous:
         name, search = "ray-search", attacks.RaySearch()
     elif suites.is_image(engine.sample.shape[1:]) and engine.classifier.trees is None:
         name, search = "square", attacks.Square(fitted=True)

@@ -9,6 +9,7 @@ from tfrobust.evaluation import suites
 from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.evaluation.budget import check_convergence
 from tfrobust.evaluation.report import Diagnostic
+from tfrobust.threats import StructuredThreat
 
 _SAMPLE_SIZE = 64
 _NEGLIGIBLE_ACCURACY = 0.01  # An accuracy this low cannot be overstated by more.
@@ -56,7 +57,9 @@ def _check_query_search(runner: AttackRunner) -> list[Diagnostic]:
             "the attacks, so the true robustness is lower. Try --attacks=standard."
         )
         diagnostics.append(Diagnostic(message, is_failure=True))
-    if runner.context.engine.classifier.trees is None:
+    if runner.context.engine.classifier.trees is None and not isinstance(
+        runner.threat, StructuredThreat
+    ):
         message = "The model has no gradients and no readable trees, so the search was random."
         no_success_mask = runner.get_no_success_mask() & runner.get_pending_mask()
         zero_gain_count = np.sum(no_success_mask & runner.get_zero_gain_mask())

@@ -30,10 +30,10 @@ def validate_curve_options(
     for radius in () if radii is None else radii:
         dataclasses.replace(threat, epsilon=radius)
         if not threat.is_continuous and radius % 1:
-            raise InputError(f"Under L0, radii are numbers of edited columns; got {radius}.")
+            raise InputError(f"Under {threat.norm}, radii are numbers of edits; got {radius}.")
     for gamma in () if gammas is None else gammas:
         if not threat.is_continuous:
-            raise InputError("The Wasserstein attack does not apply to L0. Remove the gammas.")
+            raise InputError("The Wasserstein attack does not apply to edits. Remove the gammas.")
         if not Wasserstein(gamma).radius:
             raise InputError(f"The γ of a Wasserstein attack must be finite; got {gamma}.")
 
@@ -44,7 +44,7 @@ def compute_radius_curve(examples: AttackedExamples, radii: Sequence[float] | No
     After a complete suite, one minimum-norm search gives all points below the threat's radius,
     unless the threat or the model is discrete, or the inputs are large.
     """
-    runner, labels, suite, uses_bpda = vars(examples).values()
+    runner, labels, suite, uses_bpda, _ = vars(examples).values()
     if not suite.rounds:
         return Section(radius_curve=[])
     epsilon, has_edits = runner.threat.epsilon, not runner.threat.is_continuous

@@ -211,11 +211,8 @@ class Engine:
 
         return self._run_traced(("gradients", uses_bpda), compute_gradient, [x, labels])
 
-    def create_row_problem(
-        self, threat: Ball, x: np.ndarray, labels: np.ndarray, offsets: ArrayLike = 0
-    ) -> RowProblem:
-        trees = self.classifier.trees
-        return RowProblem(lambda x: self.compute_logits(x) + offsets, threat, x, labels, trees)
+    def create_row_problem(self, threat: Ball, x: np.ndarray, labels: np.ndarray) -> RowProblem:
+        return RowProblem(self.compute_logits, threat, x, labels, self.classifier.trees)
 
     def run_attack(
         self,
@@ -240,14 +237,18 @@ class Engine:
         seed: tuple[int, int],
         offsets: ArrayLike,
     ) -> np.ndarray:
-        attack, region_type = round_.attack, type(threat).region_type
+        attack = round_.attack
         offsets = np.broadcast_to(offsets, self.output_format.classes).astype(np.float32)
         if isinstance(attack, RowAttack):
-            assert isinstance(threat, Ball)
-            rows = self.create_row_problem(threat, batch[0], batch[1], offsets)
+            rows = attack.create_problem(
+                lambda x: self.compute_logits(x) + offsets,
+                threat,
+                *batch[:2],
+                self.classifier.trees,
+            )
             x_adv = attack.find_candidates(rows, round_.steps, np.random.default_rng(seed))
             return x_adv.reshape(batch[0].shape)
-        arrays = threat.get_region_arrays()
+        arrays, region_type = threat.get_region_arrays(), type(threat).region_type
         uses_bpda = round_.smoothed and self.has_step_functions and attack.uses_gradients
         uses_bfloat16 = round_.allows_bfloat16 and self.supports_bfloat16
         is_local = attack.makes_local_changes and isinstance(threat, Linf) and not offsets.any()

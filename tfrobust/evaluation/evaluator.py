@@ -79,7 +79,7 @@ def evaluate(
             float32 batch to class scores or, in NumPy, to labels. Images are channels-last.
         data: (x, y), x alone, or a `tf.data.Dataset` of either. uint8 images are scaled to the
             threat's bounds. Without labels, the result is the stability of the predictions.
-        threat: `Linf`, `L2` or, for rows, `L0`.
+        threat: `Linf`, `L2`, for rows `L0`, or for strings `TextEdits`.
         attacks: "quick", "standard" (AutoAttack), "none", or a list such as "fgsm,pgd-40".
         classes: The names of the model's classes, in the order of its outputs.
         radii: Further radii for the curve. Default: 0.25, 0.5 and 0.75 times the threat's.
@@ -113,11 +113,12 @@ def evaluate(
     """
     start_time = time.perf_counter()
     if not isinstance(threat, Ball):
-        raise InputError("threat must be Linf, L2 or L0. For the Wasserstein attack, pass gammas.")
+        raise InputError("threat must be Linf, L2, L0 or TextEdits. For Wasserstein, pass gammas.")
     curves.validate_curve_options(threat, radii, gammas)
-    engine, x, labels, names = inputs.prepare_inputs(model, data, threat, classes, jit_compile)
+    engine, x, labels, names, threat = inputs.prepare_inputs(
+        model, data, threat, classes, jit_compile
+    )
     suite = plan_model_suite(attacks, engine, threat, query_budget)
-    analyses = () if suite.query_budget else analyses
     if analyses is None:
         column_names = column_names or inputs.get_column_names(model, data)
         keywords = {"edit_threat": edit_threat, "column_names": column_names}
@@ -137,8 +138,9 @@ def evaluate(
     # A calibrated model is one that tfrobust trained, which holds its own preprocessing.
     failures = check_preprocessing(runner, scored_labels) if self_check and not calibration else []
     report = _compute_report(scorer, suite, analyses, self_check, attacked_class, failures)
+    assert report.verdicts is not None
     if isinstance(engine.classifier, NumpyClassifier) and not engine.capabilities.has_gradients:
-        queries = engine.classifier.query_count
+        queries = engine.classifier.query_count if report.verdicts.proved is None else None
         report = dataclasses.replace(report, queries=queries, query_budget=suite.query_budget)
     report = add_score_metrics(report, runner, scored_labels, calibration).with_diagnostics(
         *checks.check_labels(labels, names, is_inferred=classes is None)
@@ -188,7 +190,7 @@ def _compute_report(
     diagnostics += run_attacks(runner, labels, suite, uses_bpda, verified_mask)
     if runs_checks:
         diagnostics += checks.run_checks(runner, suite, uses_bpda, verified_mask)
-    examples = AttackedExamples(runner, labels, suite, uses_bpda)
+    examples = AttackedExamples(runner, labels, suite, uses_bpda, scorer)
     sections = [analysis(examples) for analysis in (scorer.compute_section, *analyses)]
     verification.check_verification(runner, verified_mask)
 
@@ -258,7 +260,11 @@ def run_attacks(
         messages.append("The model has step functions that mask its gradient, so BPDA was added.")
         runner.run_rounds(suites.plan_gradient_rounds(uses_bpda))
     runner.run_rounds(suite.rounds)
-    if suite.name == "quick" and is_nearly_verified(runner, verified_mask):
+    if (
+        suite.name == "quick"
+        and runner.threat.is_continuous
+        and is_nearly_verified(runner, verified_mask)
+    ):
         shape, class_count = runner.x.shape[1:], runner.clean_logits.shape[1]
         runner.run_rounds(suites.plan_remainder_rounds(shape, class_count))
     if suite.name == "standard" and runner.context.engine.supports_bfloat16:

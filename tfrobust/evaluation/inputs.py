@@ -1,7 +1,7 @@
 """Validates the examples of an evaluation against the model and the threat."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from tfrobust.data.indexed_array import IndexedArray, as_indexed_array
 from tfrobust.data.labels import LabelEncoder
 from tfrobust.evaluation.engine import Engine, get_engine
 from tfrobust.models.base import create_classifier
-from tfrobust.threats import Threat
+from tfrobust.threats import StructuredThreat, Threat
 from tfrobust.utils.errors import InputError, format_names
 
 EvaluationData: TypeAlias = (
@@ -27,6 +27,7 @@ class Inputs(NamedTuple):
     x: IndexedArray
     labels: np.ndarray  # class indices; -1 for an unlabeled example
     classes: list[str]
+    threat: Any  # the given one, adapted to the model and the examples
 
 
 def validate_inputs(threat: Threat, x: IndexedArray, name: str) -> None:
@@ -83,6 +84,11 @@ def prepare_inputs(
     classes: Sequence[str] | None,
     jit_compile: bool | None = None,
 ) -> Inputs:
+    if isinstance(threat, StructuredThreat):
+        is_pair = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], str)
+        raw, y = data if is_pair else (data, None)  # type: ignore[misc]
+        model, raw, threat = threat.adapt_evaluation(model, raw)
+        data = raw, y
     x, y = _read_data(data)
     input_shape = getattr(model, "input_shape", None)
     if isinstance(input_shape, tuple) and input_shape[1:] in ((*x.shape[1:], 1), x.shape[1:-1]):
@@ -106,7 +112,7 @@ def prepare_inputs(
     labels = encoder.encode(y)
     if len(labels) != len(x):
         raise InputError(f"There are {len(x):,} inputs but {len(labels):,} labels.")
-    return Inputs(engine, x, labels, encoder.classes)
+    return Inputs(engine, x, labels, encoder.classes, threat)
 
 
 def predict_logits(
@@ -116,7 +122,7 @@ def predict_logits(
     classes: Sequence[str] | None,
 ) -> tuple[np.ndarray, list[str]]:
     """Returns the float32 logits of `x` and the class names. `threat` gives the input bounds."""
-    engine, x, _, names = prepare_inputs(model, x, threat, classes)
+    engine, x, _, names, _ = prepare_inputs(model, x, threat, classes)
     chunks = (threat.convert_inputs(chunk).numpy() for chunk in x.iter_chunks())
     return validate_logits(np.concatenate(list(map(engine.compute_logits, chunks)))), names
 

@@ -60,11 +60,11 @@ def shift_context(context: Context, offsets: np.ndarray) -> Context:
 
 
 def evaluate_at_rate(
-    report: Report, inputs: Inputs, threat: Ball, attacks: suites.SuiteRequest, criterion: Evasion
+    report: Report, inputs: Inputs, attacks: suites.SuiteRequest, criterion: Evasion
 ) -> MatchedResult:
     """Repeats the attacks of `report` with a threshold that gives the rate of `criterion`."""
     assert report.verdicts is not None
-    engine, x, labels, classes = inputs
+    engine, x, labels, classes, threat = inputs
     context = Context(engine, ResultCache(None, engine), report.seed, shows_progress=False)
     runner = AttackRunner(context, x, threat)
     detector = criterion.create_scorer(runner, labels, classes)

@@ -10,18 +10,17 @@ from tfrobust.evaluation.matched_rate import shift_context
 from tfrobust.evaluation.probabilities import compute_auc, compute_log_probabilities
 from tfrobust.evaluation.report import PlainBaseline
 from tfrobust.evaluation.result_cache import ResultCache
-from tfrobust.threats import Ball
 
 
 def measure_plain_model(
-    name: str, inputs: Inputs, threat: Ball, criterion: Criterion, seed: int, max_count: int
+    name: str, inputs: Inputs, criterion: Criterion, seed: int, max_count: int
 ) -> PlainBaseline:
     """Classifies all examples, and attacks up to `max_count` of the correct ones.
 
     The attack is short, and a detector's threshold is set on these very examples. Both can only
     favor the plain model.
     """
-    engine, x, labels, classes = inputs
+    engine, x, labels, classes, threat = inputs
     context = Context(engine, ResultCache(None, engine), seed, shows_progress=False)
     runner = AttackRunner(context, x, threat)
     scorer = criterion.create_scorer(runner, labels, classes)

@@ -1,6 +1,6 @@
 """A network's logits and outlier features, as the ops that `predict` and `export` share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import keras
@@ -28,24 +28,19 @@ class Predictor:
         logits, views = self._call_network(x)
         return tf.cast(logits, tf.float32), [*views, self._modality.describe_inputs(x)]
 
-    def _split_batches(self, x: IndexedArray) -> Sequence[IndexedArray]:
-        size = max(_VALUES_PER_BATCH // int(np.prod(x.shape[1:])), 8)
-        return [x.select(slice(start, start + size)) for start in range(0, len(x), size)]
-
-    def _read_batch(self, x: IndexedArray) -> tf.Tensor:
-        return Linf(0.0, bounds=self._modality.get_bounds()).convert_inputs(x[:])
+    def _iter_results(self, x: IndexedArray) -> Iterator[tuple[tf.Tensor, list[tf.Tensor]]]:
+        convert_inputs = Linf(0.0, bounds=self._modality.get_bounds()).convert_inputs
+        return map(self.compute_views, map(convert_inputs, x.iter_chunks(_VALUES_PER_BATCH)))
 
     def collect_views(self, x: IndexedArray) -> tuple[np.ndarray, list[np.ndarray]]:
         """`compute_views` on any number of inputs."""
-        batches = map(self._read_batch, self._split_batches(x))
-        logits, views = zip(*map(self.compute_views, batches), strict=True)
+        logits, views = zip(*self._iter_results(x), strict=True)
         return np.concatenate(logits), list(map(np.concatenate, zip(*views, strict=True)))
 
     def classify_inputs(
         self, x: IndexedArray, detector: OutlierDetector
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the logits and the outlier mask. Memory does not grow with the views."""
-        results = map(self.compute_views, map(self._read_batch, self._split_batches(x)))
-        pairs = [(logits, detector.find_outliers(views)) for logits, views in results]
+        pairs = [(logits, detector.find_outliers(views)) for logits, views in self._iter_results(x)]
         logits, masks = zip(*pairs, strict=True)
         return np.concatenate(logits), np.concatenate(masks)

@@ -13,7 +13,7 @@ from tfrobust.evaluation.intervals import compute_lower_bound
 from tfrobust.evaluation.metrics import get_scored_examples
 from tfrobust.evaluation.report import CertificateRecord
 from tfrobust.evaluation.result_cache import ResultCache
-from tfrobust.threats import L2, Threat
+from tfrobust.threats import L2, StructuredThreat, Threat
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.progress import create_progress_bar
 
@@ -80,8 +80,11 @@ def certify(
             "Certification needs sigma above 0, at least 1 sample and alpha between 0 and 0.5; "
             f"got {sigma}, {samples} and {alpha}."
         )
-    threat = threat or L2(0.0)
-    engine, x, labels, names = inputs.prepare_inputs(model, data, threat, classes)
+    if isinstance(threat := threat or L2(0.0), StructuredThreat):
+        raise InputError(
+            f"Smoothing does not apply to --norm={threat.norm}. Remove --certify_sigma."
+        )
+    engine, x, labels, names, _ = inputs.prepare_inputs(model, data, threat, classes)
     cache = ResultCache(journal, engine)
     noise_scale = np.float32(sigma) * threat.limits.scale
 

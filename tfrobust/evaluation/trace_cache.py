@@ -42,6 +42,7 @@ class TraceCache:
             shard_size = 4 ** math.ceil(math.log(max(shard_size, 16), 4) - 1e-9)
             shard_size = min(shard_size, max(max_shard_size, min_shard_size))
         indices = np.minimum(np.arange(shard_size * replica_count, dtype=np.int32), count - 1)
+        key = key, *(array.shape[1:] for array in batch)
         if key not in self._functions:
             specs = [tf.TensorSpec([None, *a.shape[1:]], a.dtype) for a in (indices, *batch)]
             self._functions[key] = tf.function(

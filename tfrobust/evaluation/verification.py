@@ -10,6 +10,7 @@ from tfrobust.bounds.verifier import MAX_EXAMPLE_COST
 from tfrobust.evaluation import suites
 from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.models.base import NumpyClassifier
+from tfrobust.threats import StructuredThreat
 from tfrobust.utils.errors import RunError, format_names
 from tfrobust.utils.progress import create_progress_bar
 
@@ -26,6 +27,12 @@ class Verification(NamedTuple):
 def verify_predictions(runner: AttackRunner, suite: suites.Suite) -> Verification:
     """Bounds the examples chunk by chunk, and stops after a chunk of which none is verified."""
     context, threat = runner.context, runner.threat
+    if isinstance(threat, StructuredThreat):
+        batches = context.engine.split_batches(np.arange(len(runner.x)))
+        masks = [
+            threat.verify_predictions(runner.read_inputs(b), runner.predictions[b]) for b in batches
+        ]
+        return Verification(None if masks[0] is None else np.concatenate(masks))  # type: ignore[arg-type]
     if not Verifier.supports_threat(threat) or isinstance(
         context.engine.classifier, NumpyClassifier
     ):
@@ -59,7 +66,10 @@ def verify_predictions(runner: AttackRunner, suite: suites.Suite) -> Verificatio
 def check_verification(runner: AttackRunner, verified_mask: np.ndarray) -> None:
     """Attacks a sample of the skipped verified examples. Raises `RunError` if any is broken."""
     indices = runner.context.sample_indices(verified_mask & runner.skipped_mask, _CHECK_SAMPLE_SIZE)
-    runner.attack_subset(indices, suites.plan_gradient_rounds(), "verified sample: ")
+    rounds = suites.plan_gradient_rounds()
+    if not runner.context.engine.capabilities.has_gradients:
+        rounds = [suites.plan_gradient_free_round(runner.x.shape[1:], 100)]
+    runner.attack_subset(indices, rounds, "verified sample: ")
     if len(broken_indices := np.flatnonzero(verified_mask & ~runner.get_no_success_mask())):
         raise RunError(
             f"An attack broke verified examples (indices {format_names(broken_indices)}), so the "

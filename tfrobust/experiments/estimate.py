@@ -15,7 +15,7 @@ from tfrobust.networks.outputs import call_model
 _FIXED_SECONDS, _STEP_SECONDS = 25.0, 0.008  # tracing and the report; the optimizer's update
 _TEACHER_PASS_COUNT = 5
 _ATTACKED_FRACTION = 0.6  # Broken examples leave the later attacks.
-_TIMED_VALUE_COUNT = 100_000
+_TIMED_VALUE_COUNT = 400_000
 
 
 def _time_pass(network: keras.Model, sample: np.ndarray) -> float:

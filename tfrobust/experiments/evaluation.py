@@ -132,7 +132,7 @@ class Evaluator:
         data = examples.x.select(indices), examples.labels[indices]
         inputs = prepare_inputs(plain.model, data, ball, self.classes, jit_compile=False)
         count = plain.max_attacked_count if report.attacks else 0
-        baseline = measure_plain_model(plain.name, inputs, ball, criterion, seed, count)
+        baseline = measure_plain_model(plain.name, inputs, criterion, seed, count)
         return dataclasses.replace(report, plain_baseline=baseline)
 
     def compute_report(self, examples: LabeledInputs, modality: Modality) -> Report:

@@ -13,7 +13,10 @@ Flags = dict[str, str]
 
 def format_flag(name: str, value: object) -> str:
     """Formats a value as it is typed on a command line, with paths made absolute."""
-    if name == "encoder" and value not in ("auto", "none"):  # A hub's name has a slash too.
+    if name in ("encoder", "backbone") and value not in (
+        "auto",
+        "none",
+    ):  # A hub's name has a slash too.
         path = Path(str(value)).expanduser()
         return str(path.absolute() if path.exists() else value)
     if name in SOURCE_FLAGS or name in MODEL_FLAGS:

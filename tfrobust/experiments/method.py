@@ -20,6 +20,7 @@ from tfrobust.utils.fields import Scalar, get_option_specs, get_option_values, p
 Options = TypeVar("Options", bound=ExperimentOptions)
 
 DEFAULT_METHOD = "self_training"
+_DEFAULT_METHODS: dict[str | None, str] = {"edit": "certified"}  # by --norm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,8 +98,9 @@ def adopt_instance_threat(options: Options) -> Options:
     )
 
 
-def resolve_method(options: ExperimentOptions, default: str = DEFAULT_METHOD) -> MethodConfig:
+def resolve_method(options: ExperimentOptions) -> MethodConfig:
     """Returns the method with the options that the user gave, validated."""
+    default = _DEFAULT_METHODS.get(options.norm, DEFAULT_METHOD)
     method_class = methods.resolve_method_class(options.method or default)
     specs, flags = methods.get_method_options(method_class), get_option_specs(type(options))
     if taken := (specs.keys() & flags.keys()) - get_option_specs(MethodOptions).keys():

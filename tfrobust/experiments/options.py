@@ -84,6 +84,11 @@ class TrainingOptions(ValidatedOptions):
         "The teacher's pretrained image encoder: auto, none, a Hugging Face name or directory, or "
         "a .keras file.",
     )
+    backbone: PathLike = define_option(
+        "auto",
+        "The student's pretrained start: auto, none, or a ResNet in timm's format, by its Hugging "
+        "Face name or its directory.",
+    )
     teacher_steps: int | None = define_option(None, "The consistency teacher's steps.", low=1)
     compare: bool | None = define_option(
         None, "Also train pgd on the labels alone. On for the digits demo."

@@ -157,7 +157,7 @@ def _adapt_teacher(
                 "--teacher labeled other training inputs. Give this run the same data, --labels, "
                 "--image_size and --seed, or remove --teacher."
             )
-        return TeacherOutput(logits=stored.logits)
+        return stored.output
     network, classes = (
         _adapt_model(stored.network, "--teacher", sample, splits),
         splits.classes,
@@ -191,6 +191,8 @@ def resolve_plan(options: ExperimentOptions, validation_fraction: float | None =
         custom, stored_teacher = _load_network(options.network), _load_teacher(options.teacher)
     if custom and options.preprocessing:
         raise InputError("--preprocessing is for built-in networks. Add a layer to your own.")
+    if options.backbone not in ("auto", "none") and options.network not in (None, "backbone"):
+        raise InputError("--backbone and --network both name the student. Remove one of them.")
     user_models = [model for model in (custom, stored_teacher) if isinstance(model, StoredModel)]
     replica_counts = {
         model.network.distribute_strategy.num_replicas_in_sync for model in user_models
@@ -232,10 +234,9 @@ def resolve_plan(options: ExperimentOptions, validation_fraction: float | None =
             network = _adapt_model(custom.network, "--network", sample, splits)
         else:
             name = preset.network if preset else str(options.network)
-            preprocessing = options.preprocessing or modality.select_preprocessing(name)
             inputs = splits.inputs if method.method_class.uses_unlabeled else splits.labeled.x
             network = modality.build_network(
-                name, preprocessing, sample, inputs, class_count, threat.ball
+                name, sample, inputs, splits.classes, threat.ball, options
             )
         threat.criterion.validate_network(network, sample, splits)
         teacher = (
@@ -249,7 +250,7 @@ def resolve_plan(options: ExperimentOptions, validation_fraction: float | None =
         "network": custom and networks.compute_fingerprint(network),
         "teacher": teacher and _compute_teacher_digest(teacher),
     }
-    if issubclass(method.method_class, methods.Certified):
+    if issubclass(method.method_class, methods.Certified) and threat.ball.is_continuous:
         bounds.Verifier(network)  # An unsupported layer is refused before the teacher is trained.
     return Plan(
         options=options,

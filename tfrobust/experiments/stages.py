@@ -38,6 +38,7 @@ def _create_batches(plan: Plan, stage: Stage, start: int) -> tf.data.Dataset:
         seed=plan.options.seed,
         start=start,
         teacher_logits=stage.teacher_logits,
+        teacher_features=stage.teacher_features,
     )
 
 

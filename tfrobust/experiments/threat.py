@@ -42,7 +42,7 @@ def fill_default_radius(options: Options, source: object) -> Options:
     if options.norm not in radii:
         raise InputError(
             "--epsilon is required: the radius to withstand, such as 8/255 for images or 0.1 "
-            "(standard deviations) for rows; under --norm=l0, the number of edited columns."
+            "(standard deviations) for rows; under --norm=l0 or edit, the number of edits."
         )
     if parse_pixel_bounds(options) != UNIT_RANGE:
         raise InputError("The customary radius is for pixels in [0, 1]. Give --epsilon for yours.")

@@ -10,6 +10,7 @@ from tfrobust.evaluation.report import StageRecord
 from tfrobust.experiments.compilation import StageCache
 from tfrobust.experiments.plan import Plan
 from tfrobust.experiments.stages import fit_stage
+from tfrobust.methods.self_training import FEATURE_LAYER_NAME
 from tfrobust.networks.snapshot import Snapshot
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.runs.record import get_stage_name
@@ -80,7 +81,7 @@ def _fit_teacher(plan: Plan, run: RunDirectory, result: TrainingResult) -> Teach
     )
     teacher = plan.splits.modality.teachers[plan.config.teacher](context)
     if run.is_chief:
-        save_teacher(run.path, teacher.network, teacher.logits, plan.splits)
+        save_teacher(run.path, teacher, plan.splits)
     return teacher
 
 
@@ -99,7 +100,9 @@ def _attach_teacher(plan: Plan, student: Stage, teacher: TeacherOutput) -> Stage
             model = Snapshot(model)
     if teacher.network is not student.network or not plan.config.starts_from_teacher:
         student.network.set_weights(plan.initial_weights)
+    has_feature_outputs = any(layer.name == FEATURE_LAYER_NAME for layer in student.network.layers)
     pool, logits = plan.splits.inputs, teacher.logits
+    features = teacher.features if has_feature_outputs else None
     if logits is not None and (count := len(logits) - len(pool)):
         pool += plan.splits.modality.synthesize_inputs(plan.splits, count)
     # Fixed labels leave a rare class rare in the pool.
@@ -110,10 +113,20 @@ def _attach_teacher(plan: Plan, student: Stage, teacher: TeacherOutput) -> Stage
     ):
         indices = oversample_rare_classes(logits.argmax(1))
         pool, logits = pool.select(indices), logits[indices]
+        features = None if features is None else features[indices]
     if model is not None and _labels_pool_once(plan):
         logits = compute_logits(model, plan.threat.ball, pool)
     method = dataclasses.replace(student.method, teacher=model)  # type: ignore[call-arg]
-    return dataclasses.replace(student, method=method, pool=pool, teacher_logits=logits)
+    if (augmentation := student.augmentation) and plan.config.crop:
+        augmentation = dataclasses.replace(augmentation, **teacher.invariances)  # type: ignore[arg-type]
+    return dataclasses.replace(
+        student,
+        method=method,
+        pool=pool,
+        teacher_logits=logits,
+        teacher_features=features,
+        augmentation=augmentation,
+    )
 
 
 def train_network(

@@ -43,6 +43,7 @@ class TrainingConfig:
     keep_best: bool
     teacher: str
     encoder: str
+    backbone: str
     teacher_steps: int
     teacher_learning_rate: float
     compare: bool
@@ -52,7 +53,7 @@ class TrainingConfig:
     @property
     def flags(self) -> Flags:
         values = {name: getattr(self, name) for name in get_option_specs(TrainingOptions)}
-        for name in ("preprocessing", "teacher", "encoder", "teacher_steps"):
+        for name in ("preprocessing", "teacher", "encoder", "backbone", "teacher_steps"):
             values[name] = values[name] or None
         return format_flags(values | {"method": self.method.name} | dict(self.method.options))
 
@@ -121,7 +122,7 @@ def resolve_training(
         preset=preset,
         method=method.with_defaults(student_options if method.has_teacher else {}),
         network=network,
-        preprocessing=preprocessing if is_built_in else "",
+        preprocessing=preprocessing if is_built_in and network != "backbone" else "",
         steps=steps,
         labeled_batch=labeled_batch,
         unlabeled_batch=unlabeled_batch,
@@ -139,6 +140,7 @@ def resolve_training(
         keep_best=options.keep_best,
         teacher=teacher,
         encoder=format_flag("encoder", options.encoder) if teacher == "pretrained" else "",
+        backbone=format_flag("backbone", options.backbone) if network == "backbone" else "",
         teacher_steps=(options.teacher_steps or teacher_steps)
         if teacher in modality.teachers
         else 0,

@@ -1,7 +1,8 @@
 """The frozen TensorFlow graph from raw inputs to every output, which both formats contain."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import keras
@@ -57,6 +58,17 @@ class ServedModel:
         }
 
 
+@contextlib.contextmanager
+def _inline_functions() -> Iterator[None]:
+    """Keras compiles a grouped convolution with XLA, in a function that no converter can enter."""
+    was_eager = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(was_eager)
+
+
 def build_serving_graph(
     model: ServedModel, output_format: OutputFormat, is_cut: bool
 ) -> ServingGraph:
@@ -69,7 +81,8 @@ def build_serving_graph(
     def compute_outputs(*tensors: tf.Tensor) -> list[tf.Tensor]:
         inputs = tensors[: len(specs)]
         x = model.modality.encode_serving_inputs(inputs)
-        outputs = model.compute_outputs(inputs, tensors[-1] if is_cut else x, output_format)
+        with _inline_functions():
+            outputs = model.compute_outputs(inputs, tensors[-1] if is_cut else x, output_format)
         names[:] = outputs
         return [*outputs.values(), x]
 

@@ -63,6 +63,7 @@ class Batch:
     x: tf.Tensor
     y: tf.Tensor  # class indices of the labeled examples
     teacher_logits: tf.Tensor | None  # of the unlabeled examples, if `mix` was given them
+    teacher_features: tf.Tensor | None  # likewise
     rng: StatelessRng
     global_sizes: tuple[int, int]  # labeled and unlabeled examples over all replicas
     epsilon_multiplier: tf.Tensor  # ramps from 0 to 1

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfrobust import bounds, losses
 from tfrobust.methods.batch import Batch, Network, Term
 from tfrobust.methods.self_training import TeacherMethod
-from tfrobust.threats import Ball, ascent
+from tfrobust.threats import Ball, StructuredThreat, ascent
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import define_option
 
@@ -45,8 +45,16 @@ class Certified(TeacherMethod):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not bounds.Verifier.supports_threat(self.threat):
+        if not (self._is_structured or bounds.Verifier.supports_threat(self.threat)):
             raise InputError(f"Certified takes the threat Linf or L2; got {self.threat!r}.")
+
+    @property
+    def _is_structured(self) -> bool:
+        return isinstance(self.threat, StructuredThreat)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return super().runs_user_code or self._is_structured  # Its worst case runs in NumPy.
 
     def find_adversarial_inputs(self, network: Network, batch: Batch) -> Any:
         """Returns the targets, and any edited inputs. The bounds replace any other attack."""
@@ -68,20 +76,26 @@ class Certified(TeacherMethod):
         targets, x_edited = result
         labels, terms = losses.predict_classes(targets), {}
         multiplier = self.overshoot * self.get_epsilon_multiplier(batch, labels)
-        region = self.threat.create_region(batch.x, multiplier)
-        graph, logits = network.apply_training(
-            lambda model, output: bounds.run_training_pass(
-                bounds.build_graph(model, output), batch.x
+        if isinstance(threat := self.threat, StructuredThreat):
+            x, radii = threat.trim_inputs(batch.x), multiplier * threat.radius
+            x_worst = network.apply_training(
+                lambda model, _: threat.find_worst_inputs(model, x, radii)
             )
-        )
-        intervals = bounds.propagate_intervals(graph, region)
-        margins = bounds.compute_interval_margins(graph, intervals, labels)
-        bound_loss = losses.compute_cross_entropy(-margins, labels)
-        is_verified = losses.compute_margin(-margins, labels) < 0
-        if x_edited is not None:
-            _, edited_logits = bounds.run_training_pass(graph, x_edited)
-            edit_loss = losses.compute_cross_entropy(edited_logits, targets)
-            terms["edited"] = batch.average_all(edit_loss, _EDIT_WEIGHT)
+            logits, worst_logits = tf.split(network.call_training(tf.concat([x, x_worst], 0)), 2)
+        else:
+            graph, logits = network.apply_training(
+                lambda model, output: bounds.run_training_pass(
+                    bounds.build_graph(model, output), batch.x
+                )
+            )
+            intervals = bounds.propagate_intervals(graph, threat.create_region(batch.x, multiplier))
+            worst_logits = -bounds.compute_interval_margins(graph, intervals, labels)
+            if x_edited is not None:
+                _, edited_logits = bounds.run_training_pass(graph, x_edited)
+                edit_loss = losses.compute_cross_entropy(edited_logits, targets)
+                terms["edited"] = batch.average_all(edit_loss, _EDIT_WEIGHT)
+        bound_loss = losses.compute_cross_entropy(worst_logits, labels)
+        is_verified = losses.compute_margin(worst_logits, labels) < 0
         return terms | {
             "clean": batch.average_all(losses.compute_cross_entropy(logits, targets), self.kappa),
             "worst_case": batch.average_all(

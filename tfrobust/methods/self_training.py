@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -20,6 +21,9 @@ from tfrobust.utils.fields import define_option
 # Of the two-step attack, as fractions of the radius. With two steps of equal size, a network can
 # learn to withstand those alone, and lose all robustness at a large radius.
 _START_SCALE, _STEP_SIZES = 0.5, (1.43, 0.65)
+# A network with a layer of this name has that many outputs there, after those of the classes.
+FEATURE_LAYER_NAME, FEATURE_COUNT = "logits_and_features", 64
+_FEATURE_WEIGHT = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +86,10 @@ class TeacherMethod(Method):
 
 @dataclasses.dataclass(frozen=True)
 class SelfTraining(TeacherMethod, Trades):
-    """PGD training, or with β > 0 TRADES, on the true labels and on a fixed teacher's."""
+    """PGD training, or with β > 0 TRADES, on the true labels and on a fixed teacher's.
+
+    With β = 0, a network that has outputs for them also learns the teacher's features.
+    """
 
     _: dataclasses.KW_ONLY
     attack_steps: int = define_option(3, ATTACK_STEPS_HELP, low=1)
@@ -122,5 +129,18 @@ class SelfTraining(TeacherMethod, Trades):
         logs = batch.log_pseudo_labels(batch.select_unlabeled(targets))
         if self.beta:
             return super().compute_loss_terms(network, batch, result) | logs
-        loss = losses.compute_cross_entropy(network.call_training(x_adv), targets)
+        if batch.teacher_features is None:
+            logits = network.call_training(x_adv)
+        else:
+            outputs = network.apply_training(lambda model, _: _call_feature_layer(model, x_adv))
+            logits, features = outputs[:, : batch.classes], outputs[:, batch.classes :]
+            features = tf.math.l2_normalize(batch.select_unlabeled(features), 1)
+            distances = 1 - tf.reduce_sum(features * batch.teacher_features, 1)
+            logs["features"] = batch.average_unlabeled(distances, _FEATURE_WEIGHT)
+        loss = losses.compute_cross_entropy(logits, targets)
         return {"adversarial": batch.average_all(loss), **logs}
+
+
+def _call_feature_layer(model: keras.Model, x: tf.Tensor) -> tf.Tensor:
+    truncated = keras.Model(model.input, model.get_layer(FEATURE_LAYER_NAME).output)
+    return call_model(truncated, x, training=True)

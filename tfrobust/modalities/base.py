@@ -23,7 +23,7 @@ from tfrobust.networks.certified import build_certified_network
 from tfrobust.registries import MODALITIES
 from tfrobust.reporting import labeling
 from tfrobust.runs.model_file import StoredModel
-from tfrobust.threats import BALLS, L0, Ball
+from tfrobust.threats import BALLS, Ball
 from tfrobust.threats.options import NORM_SYMBOLS, ThreatOptions
 from tfrobust.training.presets import Preset
 from tfrobust.training.teachers import Teacher, fit_consistency_teacher, plain
@@ -86,11 +86,11 @@ class Modality:
     @classmethod
     def validate_options(cls, options: object) -> None:
         """Raises `InputError` if `options` sets an option of another modality."""
-        if (
-            getattr(options, "encoder", "auto") not in ("auto", "none")
-            and "pretrained" not in cls.teachers
-        ):
-            raise InputError(f"--encoder takes images, and the data holds {cls.name}. Remove it.")
+        for name in ("encoder", "backbone") if "pretrained" not in cls.teachers else ():
+            if getattr(options, name, "auto") not in ("auto", "none"):
+                raise InputError(
+                    f"--{name} takes images, and the data holds {cls.name}. Remove it."
+                )
         for other in MODALITIES:
             for name in (name for name in other.own_options if name not in cls.own_options):
                 value = getattr(options, name, None)
@@ -165,8 +165,10 @@ class Modality:
 
     def resolve_threat(self, options: ThreatOptions) -> tuple[Ball, str]:
         """Returns the threat in the units of the model inputs, and its description."""
-        if options.norm == L0.norm:
-            raise InputError(f"--norm=l0 is for tables only, and the data holds {self.name}.")
+        if kind := {"l0": "tables", "edit": "texts"}.get(str(options.norm)):
+            raise InputError(
+                f"--norm={options.norm} is for {kind} only, and the data holds {self.name}."
+            )
         radius = format_value("epsilon", options.epsilon)
         ball = BALLS[str(options.norm)](parse_number(radius, "--epsilon"), bounds=self.get_bounds())
         return ball, f"{NORM_SYMBOLS[ball.norm]} radius {radius}"
@@ -220,13 +222,17 @@ class Modality:
     def build_network(
         self,
         name: str,
-        preprocessing: str,
         sample: np.ndarray,
         inputs: IndexedArray,
-        class_count: int,
+        classes: list[str],
         ball: Ball,
+        options: "ExperimentOptions",
     ) -> keras.Model:
         """`inputs` are all that the method trains on, and `sample` fits the normalization."""
+        preprocessing, class_count = (
+            options.preprocessing or self.select_preprocessing(name),
+            len(classes),
+        )
         if name != "certified":
             return networks.build(name, sample, class_count, preprocessing, inputs.iter_chunks())
         if preprocessing not in ("standard", self.select_preprocessing(name)):

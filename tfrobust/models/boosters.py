@@ -159,8 +159,13 @@ def _decode_categories(encoding: dict[str, Any]) -> list[object]:
     """XGBoost stores numbers as they are, and texts as one array of bytes with offsets."""
     if "offsets" not in encoding:
         return encoding["values"]
-    content, offsets = np.int8(encoding["values"]).tobytes(), encoding["offsets"]
-    return [content[start:end].decode() for start, end in itertools.pairwise(offsets)]
+    if min(encoding["values"], default=0) < 0:  # Its offsets count characters in UTF-8 bytes.
+        raise InputError(
+            "The booster has a category with a non-ASCII character, and XGBoost stores such names "
+            "cut short. Train it with ASCII names or integer codes."
+        )
+    content = bytes(encoding["values"]).decode()
+    return [content[start:end] for start, end in itertools.pairwise(encoding["offsets"])]
 
 
 _LIBRARIES = {"lightgbm": _LightGbm, "xgboost": _XgBoost}

@@ -28,6 +28,7 @@ class FunctionClassifier(NumpyClassifier):
 
     def __init__(self, function: Callable[[np.ndarray], Any], sample: np.ndarray) -> None:
         super().__init__(function, sample)
+        self.classes = getattr(function, "classes", None)
         self._sample_outputs = self._call_function(sample)
         self._names = pd.Index([], dtype=object)
         if _holds_labels(self._sample_outputs):

@@ -147,9 +147,8 @@ class OnnxClassifier(NumpyClassifier):
             if size is None:
                 return graph(self._to_layout(x, tf.transpose))
             count = tf.shape(x)[0]
-            stacked = tf.reshape(
-                tf.gather(x, tf.range(count + -count % size) % count), [-1, size, *shape]
-            )
+            padded = tf.pad(x, [(0, -count % size)] + [(0, 0)] * len(shape))
+            stacked = tf.reshape(padded, [-1, size, *shape])
             outputs = tf.vectorized_map(
                 lambda x: graph(self._to_layout(x, tf.transpose)), stacked, warn=False
             )

@@ -63,22 +63,24 @@ def _convolve(
     group: int = 1,
     kernel_shape: object = None,
 ) -> tf.Tensor:
-    sizes = kernel.shape[2:]
-    strides, dilations = (values or [1] * len(sizes) for values in (strides, dilations))
-    window = [(size - 1) * dilation + 1 for size, dilation in zip(sizes, dilations, strict=True)]
-    paddings = _get_paddings(x, window, strides, pads, auto_pad)
-    weights = np.transpose(kernel, [*range(2, kernel.ndim), 1, 0])
+    strides, dilations = (values or [1] * (kernel.ndim - 2) for values in (strides, dilations))
+    # On a CPU a dilated convolution has no gradient, so the kernel gets zeros in between.
+    sizes = [(size - 1) * step + 1 for size, step in zip(kernel.shape[2:], dilations, strict=True)]
+    weights = np.zeros([*sizes, *kernel.shape[1::-1]], np.float32)
+    weights[*(slice(None, None, step) for step in dilations)] = np.moveaxis(
+        kernel, [0, 1], [-1, -2]
+    )
+    paddings = _get_paddings(x, sizes, strides, pads, auto_pad)
 
     def convolve_groups(x: tf.Tensor) -> tf.Tensor:
         if len(sizes) == 2 and group == 1:
-            return tf.nn.conv2d(x, weights, strides, paddings, dilations=dilations)
+            return tf.nn.conv2d(x, weights, strides, paddings)
         x = tf.pad(x, paddings)
-        if len(sizes) == 2 and group == x.shape[-1] and len({*strides}) == max(dilations) == 1:
+        if len(sizes) == 2 and group == x.shape[-1] and strides[0] == strides[1]:
             depthwise = weights.reshape(*sizes, group, -1)
             return tf.nn.depthwise_conv2d(x, depthwise, [1, *strides, 1], "VALID")
         parts = zip(tf.split(x, group, -1), np.split(weights, group, -1), strict=True)
-        options = {"strides": strides, "dilations": dilations}
-        return tf.concat([tf.nn.convolution(*part, **options) for part in parts], -1)
+        return tf.concat([tf.nn.convolution(*part, strides) for part in parts], -1)
 
     return _in_channels_last(
         lambda x: convolve_groups(x) if bias is None else tf.nn.bias_add(convolve_groups(x), bias),

@@ -131,7 +131,7 @@ def expose_hidden_features(
     model = None
     with contextlib.suppress(AttributeError, IndexError, ValueError):
         hidden = [x for x in network.layers if isinstance(x, keras.layers.Dense)][-1].input
-        if len(hidden.shape) == 2 and hidden.shape[1] <= _MAX_HIDDEN_FEATURE_COUNT:
+        if len(hidden.shape) == 2 and 1 < hidden.shape[1] <= _MAX_HIDDEN_FEATURE_COUNT:
             model = keras.Model(network.inputs[0], [network.outputs[0], hidden])
 
     def compute_outputs(x: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:

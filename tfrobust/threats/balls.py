@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tfrobust.threats import edits, regions
@@ -149,6 +150,34 @@ class EditThreat(Ball):
 
     def measure_perturbation(self, x: np.ndarray, x_adv: np.ndarray) -> float:
         return float(self.count_edits(x[None], x_adv[None])[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class StructuredThreat(EditThreat):
+    """Edits that no region of numbers describes. The threat brings its own search and its proof.
+
+    Attributes:
+        search: The `RowAttack` that replaces every other attack, under `search_name`.
+    """
+
+    search: ClassVar[Any]
+    search_name: ClassVar[str]
+
+    def adapt_evaluation(self, model: Any, x: Any) -> tuple[Any, Any, Self]:
+        """Returns a model that a `Classifier` accepts, an `IndexedArray`, and their threat."""
+        raise NotImplementedError
+
+    def trim_inputs(self, x: tf.Tensor) -> tf.Tensor:
+        """Returns a batch without the padding that none of its examples needs."""
+        return x
+
+    def find_worst_inputs(self, network: Any, x: tf.Tensor, radii: tf.Tensor) -> tf.Tensor:
+        """Returns the exact worst case of the attacked class, on a network that is made for it."""
+        raise NotImplementedError
+
+    def verify_predictions(self, x: np.ndarray, predictions: np.ndarray) -> np.ndarray | None:
+        """Returns the predictions that are proved stable, or None if the model allows no proof."""
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)

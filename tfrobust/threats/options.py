@@ -29,8 +29,9 @@ class ThreatOptions(ValidatedOptions):
     norm: str | None = define_option(
         None,
         "The norm of a perturbation. Default: linf. l0, for rows, lets any --epsilon columns take "
-        "any value within their --bounds or any category, or be emptied.",
-        choices=tuple(BALLS),
+        "any value within their --bounds or any category, or be emptied. edit, for text, lets "
+        "any --epsilon characters change, and any text be added.",
+        choices=(*BALLS, "edit"),
     )
     epsilon: float | str | Mapping[str, float] | None = define_option(
         None,

@@ -214,14 +214,17 @@ class RobustModel(keras.Model):
         rng = StatelessRng(tf.stack([self.seed, tf.cast(step, tf.int32)]), sum(sizes), indices)
         x = tf.concat([self.method.threat.convert_inputs(part) for part in parts], 0)
         x = x[index::replica_count]
-        teacher_logits = data.get("teacher_logits")
-        if teacher_logits is not None:
-            teacher_logits = teacher_logits[(index - sizes[0]) % replica_count :: replica_count]
+        unlabeled_shard = slice((index - sizes[0]) % replica_count, None, replica_count)
+        teacher_logits, teacher_features = (
+            data[name][unlabeled_shard] if name in data else None
+            for name in ("teacher_logits", "teacher_features")
+        )
         ramp_progress = tf.cast(step + 1, tf.float32) / max(self.ramp_steps, 1)
         return Batch(
             x=x if self.augmentation is None else self.augmentation(x, rng.fold_in("augmentation")),
             y=data["y"][index::replica_count],
             teacher_logits=teacher_logits,
+            teacher_features=teacher_features,
             rng=rng,
             global_sizes=sizes,
             epsilon_multiplier=tf.minimum(ramp_progress, 1.0),

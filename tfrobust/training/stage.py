@@ -18,6 +18,7 @@ class Stage:
         name: Names the checkpoint and the TensorBoard run.
         pool: The unlabeled stream's examples.
         teacher_logits: One row for each example of `pool`, from a teacher that labels it once.
+        teacher_features: Likewise, if `network` has outputs for them.
         batch_sizes: Labeled and unlabeled examples in each global batch.
         averaging: The decay of the weights' moving average.
         is_robust: Whether validation attacks the network.
@@ -31,6 +32,7 @@ class Stage:
     schedule: str
     pool: IndexedArray
     teacher_logits: np.ndarray | None = None
+    teacher_features: np.ndarray | None = None
     batch_sizes: tuple[int, int]
     augmentation: Augmentation | None
     averaging: float

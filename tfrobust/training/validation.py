@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfrobust import losses
 from tfrobust.data.indexed_array import IndexedArray
 from tfrobust.networks.outputs import OutputFormat, call_model
-from tfrobust.threats import Ball, Threat, ascent
+from tfrobust.threats import Ball, StructuredThreat, Threat, ascent
 from tfrobust.utils import hardware
 from tfrobust.utils.layer_utils import supports_xla
 from tfrobust.utils.rng import StatelessRng
@@ -69,16 +69,23 @@ class ValidationAttack:
 
     def _attack_batch(self, x: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, ...]:
         threat, logits = self._threat, self._compute_logits(x)
-        predictions, region = losses.predict_classes(logits), threat.create_region(x)
+        predictions = losses.predict_classes(logits)
+        if isinstance(threat, StructuredThreat):
+            x_adv = threat.find_worst_inputs(self._network, x, tf.constant(threat.radius))
+        else:
+            x_adv = self._run_ascent(x, predictions)
+        stable = losses.predict_classes(self._compute_logits(x_adv)) == predictions
+        return predictions, stable, losses.compute_cross_entropy(logits, labels), x_adv
+
+    def _run_ascent(self, x: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
+        threat, region = self._threat, self._threat.create_region(x)
         loss = losses.compute_log_odds if isinstance(threat, Ball) else losses.compute_cross_entropy
         start = region.sample_start(StatelessRng(tf.constant([0, 0]), tf.shape(x)[0]))
         steps = _ATTACK_STEPS if threat.radius else 0
         delta = ascent.maximize_in_region(
             lambda x: loss(self._compute_logits(x), predictions), region, start, steps, 0.25
         )
-        x_adv = region.apply_perturbation(delta)
-        stable = losses.predict_classes(self._compute_logits(x_adv)) == predictions
-        return predictions, stable, losses.compute_cross_entropy(logits, labels), x_adv
+        return region.apply_perturbation(delta)
 
 
 def compute_logits(

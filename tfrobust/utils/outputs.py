@@ -16,7 +16,7 @@ from tfrobust.utils.paths import MODEL_FLAGS, SOURCE_FLAGS
 
 # The flags of data and models, which a run identifies by their content.
 INPUT_FLAGS = (*SOURCE_FLAGS, "model", "baseline_model")
-_PATH_FLAGS = (*SOURCE_FLAGS, *MODEL_FLAGS, "encoder")
+_PATH_FLAGS = (*SOURCE_FLAGS, *MODEL_FLAGS, "encoder", "backbone")
 
 active_guard: contextvars.ContextVar["OutputGuard | None"] = contextvars.ContextVar(
     "active_guard", default=None

@@ -23,7 +23,6 @@ from tfrobust.experiments.workers import run_tasks
 from tfrobust.reporting.tensorboard import write_hparams
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.runs.teacher_file import load_logits
-from tfrobust.training.teachers import TeacherOutput
 from tfrobust.utils import files
 from tfrobust.utils.fields import Scalar
 from tfrobust.utils.layer_utils import use_plain_silu
@@ -161,7 +160,7 @@ class TrialRunner:
         # The method's own options do not affect its teacher, so those trials share one.
         shares_teacher = values.keys() <= self.base.config.method.options.keys()
         if shares_teacher and (self.search / "teacher.npz").exists():
-            teacher = TeacherOutput(logits=load_logits(self.search.path).logits)
+            teacher = load_logits(self.search.path).output
             plan = dataclasses.replace(plan, teacher=teacher)
         teacher_run = self.search if shares_teacher else None
         with use_plain_silu(plan.network):

@@ -108,7 +108,7 @@ def supports_corruptions(threat: Ball, x: IndexedArray) -> bool:
 def measure_corruptions(examples: AttackedExamples) -> Section:
     """Each accuracy is the clean one of all examples, times the ratio of the two on a sample."""
     runner, labels = examples.runner, examples.labels
-    if not supports_corruptions(runner.threat, runner.x):
+    if examples.suite.query_budget or not supports_corruptions(runner.threat, runner.x):
         return Section()
     is_correct, total = get_scored_examples(runner.predictions, labels)
     targets = labels if (labels >= 0).any() else runner.predictions

@@ -56,27 +56,30 @@ class Encoder:
     ) -> np.ndarray:
         """Returns float32 rows of unit norm for uint8 images, or floats within `pixel_bounds`."""
         batches = (images[at : at + _BATCH_SIZE] for at in range(0, len(images), _BATCH_SIZE))
-        outputs = [self.network(self._convert_images(batch, pixel_bounds)) for batch in batches]
+        outputs = [self.network(self.convert_images(batch, pixel_bounds)) for batch in batches]
         features = np.concatenate(outputs, dtype=np.float32)
         if not np.isfinite(features).all():
             raise InputError(f"--encoder={self.name} returns NaN or infinite features.")
         return normalize_rows(features)
 
-    def _convert_images(self, images: np.ndarray, pixel_bounds: tuple[float, float]) -> tf.Tensor:
-        low, high = (0, 255) if images.dtype == np.uint8 else pixel_bounds
+    def convert_images(
+        self, images: np.ndarray | tf.Tensor, pixel_bounds: tuple[float, float]
+    ) -> tf.Tensor:
+        """Returns the input of `network`. It is differentiable."""
+        low, high = (0, 255) if tf.as_dtype(images.dtype) == tf.uint8 else pixel_bounds
         height, width, channel_count = self.image_shape
-        x = (images.astype(np.float32) - low) / (high - low)
-        if images.shape[1:3] != (height, width):
-            x = tf.image.resize(x, (height, width), antialias=True)
+        x = (tf.cast(images, tf.float32) - low) / (high - low)
+        if tuple(images.shape[1:3]) != (height, width):
+            x = tf.image.resize(x, (height, width), antialias=images.shape[1] > height)
         if channel_count in (None, images.shape[3]):
-            return tf.convert_to_tensor(x)
+            return x
         if {channel_count, images.shape[3]} != {1, 3}:
             raise InputError(
                 f"--encoder={self.name} takes {channel_count} channels, and the images have "
                 f"{images.shape[3]}. Pass --encoder=none."
             )
         convert = tf.image.grayscale_to_rgb if channel_count == 3 else tf.image.rgb_to_grayscale
-        return convert(tf.convert_to_tensor(x))
+        return convert(x)
 
 
 def _center_pixels(images: tf.Tensor) -> tf.Tensor:

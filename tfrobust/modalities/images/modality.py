@@ -21,6 +21,7 @@ from tfrobust.evaluation.analysis import Analysis
 from tfrobust.modalities.base import Modality
 from tfrobust.modalities.images import (
     arrays,
+    backbones,
     corruptions,
     directories,
     encoders,
@@ -184,10 +185,34 @@ class ImageModality(Modality):
             has_encoder and pretrained.select_encoder_source(splits, options.encoder) is not None
         )
         preset = presets.select_preset(splits.inputs.shape[1:], network, method_class, has_encoder)
+        # Whoever gives the encoder as a path may have no network access.
+        is_default = preset.network == "photo" and not Path(options.encoder).expanduser().exists()
+        is_default &= min(splits.inputs.shape[1:3]) > encoders.MAX_SMALL_IMAGE_SIZE
+        uses_backbone = is_default if options.backbone == "auto" else options.backbone != "none"
+        if network.name == backbones.NETWORK_NAME if network else uses_backbone:
+            preset = presets.PRESETS["backbone"]
         if not has_encoder:
             return preset
         seconds = pretrained.estimate_seconds_per_image()
         return dataclasses.replace(preset, teacher="pretrained", labeling_seconds=seconds)
+
+    def build_network(
+        self,
+        name: str,
+        sample: np.ndarray,
+        inputs: IndexedArray,
+        classes: list[str],
+        ball: Ball,
+        options: "ExperimentOptions",
+    ) -> keras.Model:
+        if name != backbones.NETWORK_NAME:
+            return super().build_network(name, sample, inputs, classes, ball, options)
+        if options.preprocessing or options.backbone == "none":
+            raise InputError(
+                "--network=backbone takes neither --preprocessing nor --backbone=none."
+            )
+        shape = sample.shape[1:]
+        return backbones.build_backbone_network(options.backbone, shape, self.bounds, len(classes))
 
     def is_flip_invariant(self, splits: Splits) -> bool:
         return symmetry.is_flip_invariant(splits.inputs, splits.labeled.x, splits.labeled.y)

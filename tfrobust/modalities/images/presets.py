@@ -32,6 +32,18 @@ _CONVNET_STUDENT = dataclasses.replace(
     teacher_threshold=0.8,
     baseline_preset=_IMAGES,
 )
+_PHOTOGRAPHS = Preset(
+    network="photo",
+    batch_size=64,
+    max_steps=2200,
+    optimizer="muon",
+    optimizer_defaults=OptimizerDefaults(0.006, 0.3, 0.006, 0.001),
+    averaging=0.99,
+    crop=0.125,
+    augmentation=Augmentation(warp=0.6, tone=0.2),
+    student_options={"attack_steps": 1, "step_size": 1.25, "beta": 0.0, "overshoot": 1.5},
+    teacher_preset=_IMAGES,
+)
 _DEEP = Preset(
     network="wrn-16-4-silu",
     optimizer="sgd",
@@ -46,17 +58,13 @@ PRESETS = {
     "images": _IMAGES,
     "convnet_student": _CONVNET_STUDENT,
     "small_images": dataclasses.replace(_IMAGES, network="mlp"),
-    "photographs": Preset(
-        network="photo",
-        batch_size=64,
-        max_steps=2200,
-        optimizer="muon",
-        optimizer_defaults=OptimizerDefaults(0.006, 0.3, 0.006, 0.001),
-        averaging=0.99,
-        crop=0.125,
-        augmentation=Augmentation(warp=0.6, tone=0.2),
-        student_options={"attack_steps": 1, "step_size": 1.25, "beta": 0.0, "overshoot": 1.5},
-        teacher_preset=_IMAGES,
+    "photographs": _PHOTOGRAPHS,
+    "backbone": dataclasses.replace(
+        _PHOTOGRAPHS,
+        network="backbone",
+        max_steps=720,
+        short_schedule_steps=400,
+        optimizer_defaults=OptimizerDefaults(0.006, 0.05, 0.006, 0.001),
     ),
     "deep_cpu": _DEEP,
     "deep_gpu": dataclasses.replace(

@@ -3,16 +3,23 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 
 import numpy as np
+import tensorflow as tf
+from scipy import special
 
 from tfrobust.data import Splits
 from tfrobust.data.indexed_array import IndexedArray
+from tfrobust.data.sketches import normalize_rows
+from tfrobust.methods.self_training import FEATURE_COUNT
 from tfrobust.modalities.images import encoders, feature_cache
 from tfrobust.modalities.images.arrays import read_images_at
-from tfrobust.modalities.images.propagation import fit_feature_classifier
+from tfrobust.modalities.images.corruptions import corrupt_images
+from tfrobust.modalities.images.propagation import FeatureClassifier, fit_feature_classifier
 from tfrobust.training.teachers.base import TeacherContext, TeacherOutput
 from tfrobust.training.teachers.consistency import fit_consistency_teacher
+from tfrobust.training.teachers.plain import PlainModel
 from tfrobust.utils import hardware
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.fields import PathLike
@@ -22,6 +29,15 @@ _CHUNK_SIZE = 128
 _MAX_COMPARISON_LABELS = 1000
 # The encoder's error over the pixels' error is below this on photographs, and above it on digits.
 _MAX_ERROR_RATIO = 0.75
+_PROBED_IMAGE_COUNT, _MIN_AGREEMENT = 48, 0.9
+# For each field of `Augmentation`: its value, and the corruption's magnitudes at its extremes.
+_CAPTURE_CHANGES = {
+    "brightness": (0.8, (0.57, 1.74)),
+    "contrast": (0.6, (0.66,)),
+    "blur": (1.0, (0.8,)),
+}
+# Its passes cost far more than the student's.
+_MAX_SCORED_COUNT, _MAX_ATTACKED_COUNT = 400, 20
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +103,57 @@ def select_encoder_source(splits: Splits, requested: PathLike) -> PathLike | Non
     return encoders.resolve_encoder_source(requested, input_shape, _get_pixel_bounds(splits))
 
 
+def find_invariances(
+    classify: Callable[[np.ndarray], np.ndarray], images: np.ndarray, bounds: tuple[float, float]
+) -> dict[str, float]:
+    """Returns the changes of light and sharpness under which the labels of float `images` hold."""
+    labels, invariances = classify(images), {}
+    for name, (value, magnitudes) in _CAPTURE_CHANGES.items():
+        changed = (corrupt_images(images, name, magnitude, bounds) for magnitude in magnitudes)
+        if all(np.mean(classify(x) == labels) >= _MIN_AGREEMENT for x in changed):
+            invariances[name] = value
+    # `tone` changes brightness and contrast too.
+    return (
+        invariances if {"brightness", "contrast"} <= {*invariances} else invariances | {"tone": 0.0}
+    )
+
+
+def _compute_principal_components(features: np.ndarray) -> np.ndarray:
+    """Returns `FEATURE_COUNT` of them, with unit norm. Those beyond the features' rank are zero."""
+    centered = features - features.mean(0)
+    components = centered @ np.linalg.eigh(centered.T @ centered)[1][:, ::-1][:, :FEATURE_COUNT]
+    return normalize_rows(np.pad(components, [(0, 0), (0, FEATURE_COUNT - components.shape[1])]))
+
+
+def _create_plain_model(
+    encoder: encoders.Encoder,
+    classifier: FeatureClassifier,
+    logits: np.ndarray,
+    context: TeacherContext,
+) -> PlainModel:
+    """Its mean confidence on the training inputs is scaled to the cross-validated accuracy."""
+    bounds, label_count = _get_pixel_bounds(context.splits), len(context.splits.labeled)
+    accuracy = (label_count * (classifier.balanced_accuracy or 0.5) + 1) / (label_count + 2)
+    slopes = np.geomspace(0.1, 10, 41)
+    confidences = np.array([special.softmax(s * logits[:2000], 1).max(1).mean() for s in slopes])
+    slope = slopes[np.abs(confidences - accuracy).argmin()]
+
+    def compute_outputs(x: tf.Tensor) -> tf.Tensor:
+        features = tf.math.l2_normalize(encoder.network(encoder.convert_images(x, bounds)), 1)
+        return features @ classifier.kernel + classifier.bias
+
+    return PlainModel(
+        name="the teacher",
+        model=compute_outputs,
+        estimate_probabilities=lambda x: special.softmax(
+            slope * classifier.compute_logits(extract_features(encoder, x, bounds)), 1
+        ),
+        label_weight=label_count,
+        max_example_count=_MAX_SCORED_COUNT,
+        max_attacked_count=_MAX_ATTACKED_COUNT,
+    )
+
+
 def fit_pretrained_teacher(context: TeacherContext) -> TeacherOutput:
     """Under `--encoder=auto`, falls back to the consistency teacher if the encoder is weak."""
     splits, labels = context.splits, context.splits.labeled.y
@@ -115,4 +182,18 @@ def fit_pretrained_teacher(context: TeacherContext) -> TeacherOutput:
     if classifier.balanced_accuracy is not None:
         summary += f", with {classifier.balanced_accuracy:.0%} cross-validated accuracy"
     logger.info(f"{summary}.")
-    return TeacherOutput(logits=classifier.compute_logits(features))
+    logits, bounds = classifier.compute_logits(features), _get_pixel_bounds(splits)
+
+    def classify_images(x: np.ndarray) -> np.ndarray:
+        return classifier.compute_logits(encoder.compute_features(x, bounds)).argmax(1)
+
+    # An image near the boundary changes its label under any change, so the sample avoids those.
+    margins = np.ptp(np.sort(logits, 1)[:, -2:], 1)
+    candidates = np.flatnonzero(margins >= np.quantile(margins, 0.25))
+    sample = context.ball.convert_inputs(images.select(candidates).sample(_PROBED_IMAGE_COUNT))
+    return TeacherOutput(
+        logits=logits,
+        features=_compute_principal_components(features),
+        invariances=find_invariances(classify_images, sample.numpy(), bounds),
+        plain_model=_create_plain_model(encoder, classifier, logits, context),
+    )

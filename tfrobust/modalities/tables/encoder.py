@@ -164,7 +164,7 @@ def _fit_column(
         return "it is empty"
     if len(categories) > max(counts.sum() / 2, 20):
         if np.median([len(text.split()) for text in texts if text]) >= _MIN_SENTENCE_WORD_COUNT:
-            return "it holds free text, and only numbers and categories are encoded"
+            return "it holds free text, which only --norm=edit reads"
         if not is_text:
             return "it looks like an id or free text"
     if len(categories) > MAX_CATEGORY_COUNT:

@@ -14,7 +14,7 @@ from tfrobust.evaluation.attack_runner import AttackRunner
 from tfrobust.evaluation.intervals import compute_interval
 from tfrobust.evaluation.metrics import get_scored_examples
 from tfrobust.modalities.tables.sparsity import reduce_changes
-from tfrobust.threats import L0, Ball
+from tfrobust.threats import L0, Ball, StructuredThreat
 from tfrobust.utils.errors import InputError
 from tfrobust.utils.progress import create_progress_bar
 
@@ -42,7 +42,7 @@ class SingleEditAudit:
     has_data_ranges: bool = False
 
     def __call__(self, examples: AttackedExamples) -> Section:
-        if not examples.suite.rounds:
+        if not examples.suite.rounds or examples.suite.query_budget:
             return Section()
         section = run_audit(examples.runner, examples.labels, self)
         reduce_changes(examples.runner)
@@ -53,7 +53,7 @@ def plan_audit(
     threat: Ball, x: IndexedArray, edit_threat: L0 | bool, column_names: Sequence[str] | None
 ) -> SingleEditAudit | None:
     """Resolves the arguments of `evaluate`. Returns None unless `x` holds rows to audit."""
-    if edit_threat is False or len(x.shape) != 2:
+    if edit_threat is False or len(x.shape) != 2 or isinstance(threat, StructuredThreat):
         return None
     names = column_names or [str(index) for index in range(x.shape[1])]
     if len(names) != x.shape[1]:

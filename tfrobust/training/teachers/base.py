@@ -1,7 +1,7 @@
 """What a teacher is: anything that labels the training inputs for a student."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import keras
@@ -38,12 +38,16 @@ class TeacherOutput:
     Further rows of `logits` are those of `Modality.synthesize_inputs`.
 
     Attributes:
+        features: Further targets for the rows of `logits`, of unit norm.
+        invariances: Magnitudes of `Augmentation`, by name, under which the teacher's labels hold.
         plain_model: The teacher as a classifier of new inputs, if it is no `network`.
         notes: Remarks for the report.
     """
 
     network: keras.Model | None = None
     logits: np.ndarray | None = None
+    features: np.ndarray | None = None
+    invariances: Mapping[str, float] = dataclasses.field(default_factory=dict)
     plain_model: PlainModel | None = None
     notes: tuple[str, ...] = ()
 

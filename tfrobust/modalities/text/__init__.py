@@ -1,0 +1,1 @@
+"""Messages and other free text, for a detector that withstands edits."""
