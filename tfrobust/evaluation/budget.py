@@ -77,7 +77,7 @@ def check_convergence(runner: AttackRunner, budget: int) -> list[Diagnostic]:
     """Fails if the figure was still falling, or the budget is too small to show that."""
     _, attacked_count, success_mask, stable_mask = runner.results[-1]
     success_count, message = int(success_mask.sum()), ""
-    feature_count = np.prod(runner.x.shape[1:])
+    feature_count = int(np.prod(runner.x.shape[1:]))
     min_budget = min(_MIN_TRUSTED_BUDGET, _MIN_TRUSTED_QUERIES_PER_FEATURE * feature_count)
     if success_count > max(_MAX_LATE_SUCCESS_RATE * attacked_count, 1):
         message = (

@@ -85,8 +85,10 @@ def prepare_inputs(
     jit_compile: bool | None = None,
 ) -> Inputs:
     if isinstance(threat, StructuredThreat):
-        is_pair = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], str)
-        raw, y = data if is_pair else (data, None)  # type: ignore[misc]
+        raw: object = data
+        y = None
+        if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], str):
+            raw, y = data
         model, raw, threat = threat.adapt_evaluation(model, raw)
         data = raw, y
     x, y = _read_data(data)

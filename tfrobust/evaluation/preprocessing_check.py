@@ -8,7 +8,8 @@ from tfrobust.evaluation.attack_runner import AttackRunner
 
 _SAMPLE_SIZE, _PILOT_SIZE = 256, 32
 _MIN_GAIN = 0.05
-_MEAN, _STD = np.float32([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)])  # of ImageNet
+# The channel statistics of ImageNet.
+_MEAN, _STD = np.array([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)], np.float32)
 # The fix, its effect, and the channel counts to which it applies.
 _VARIANTS = [
     (

@@ -73,8 +73,8 @@ def build_serving_graph(
     model: ServedModel, output_format: OutputFormat, is_cut: bool
 ) -> ServingGraph:
     """An output whose name is that of an input gets trailing underscores."""
-    specs, names = model.modality.get_serving_specs(model.network.input_shape[1:]), []
-
+    specs = model.modality.get_serving_specs(model.network.input_shape[1:])
+    names: list[str] = []
     cut_specs = [tf.TensorSpec(model.network.input_shape)] if is_cut else []
 
     @tf.function(autograph=False)

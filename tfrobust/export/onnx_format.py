@@ -42,6 +42,24 @@ class _Erfc:
         context.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
+@handler.tf_op("TopKV2", onnx_op="TopK")
+class _TopK:
+    """Replaces tf2onnx's conversion, which rounds integer values to float32."""
+
+    @classmethod
+    def version_17(cls, context: Any, node: Any, **_: Any) -> None:
+        shape = context.make_const(f"{node.name}/shape", np.array([1], np.int64))
+        count = context.make_node("Cast", [node.input[1]], {"to": onnx.TensorProto.INT64})
+        count = context.make_node("Reshape", [count.output[0], shape.output[0]])
+        context.replace_input(node, node.input[1], count.output[0], 1)
+        index_type = node.output_dtypes[1]
+        indices = context.insert_new_node_on_output(
+            "Cast", node.output[1], name=f"{node.name}/indices", to=index_type
+        )
+        context.set_dtype(indices.output[0], index_type)
+        context.set_dtype(node.output[1], onnx.TensorProto.INT64)
+
+
 def _join_cut(model: onnx.ModelProto) -> None:
     """Feeds the last output, which `ServingGraph.cut` describes, into the last input."""
     source, target = model.graph.output.pop(), model.graph.input.pop()

@@ -176,10 +176,10 @@ def _reshape(x: tf.Tensor, shape: Any, allowzero: int = 0) -> tf.Tensor:
 def _slice(x: tf.Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> tf.Tensor:
     slices = [slice(None)] * len(x.shape)
     for index, axis in enumerate(range(len(starts)) if axes is None else _to_list(axes)):
-        limits = (
+        start, end = (
             tf.clip_by_value(tf.cast(v[index], tf.int64), -(2**30), 2**30) for v in (starts, ends)
         )
-        slices[axis] = slice(*limits, np.int64(1 if steps is None else steps[index]))
+        slices[axis] = slice(start, end, np.int64(1 if steps is None else steps[index]))
     return tf.convert_to_tensor(x)[tuple(slices)]
 
 

@@ -59,7 +59,7 @@ class _View:
         arrays = mean, basis.T, scale, centers, floor, 0, 1
         view = cls(*(np.asarray(array, np.float32) for array in arrays))
         scores = view.compute_scores(tf.constant(features)).numpy()
-        offset, gain = np.float32([scores.mean(), 1 / (scores.std() + 1e-3)])
+        offset, gain = np.array([scores.mean(), 1 / (scores.std() + 1e-3)], np.float32)
         return dataclasses.replace(view, offset=offset, gain=gain)
 
     def compute_scores(self, features: tf.Tensor) -> tf.Tensor:

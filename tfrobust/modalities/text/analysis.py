@@ -25,7 +25,7 @@ def _describe_verified_recall(examples: AttackedExamples) -> dict[str, Remark]:
         verify = dataclasses.replace(threat, epsilon=edit_count).verify_predictions
         batches = runner.context.engine.split_batches(indices)
         masks = [verify(runner.read_inputs(batch), examples.labels[batch]) for batch in batches]
-        return float(np.mean(np.concatenate(masks)))
+        return float(np.mean(np.concatenate([mask for mask in masks if mask is not None])))
 
     counts = sorted({*range(_MIN_LISTED_EDIT_COUNT + 1), int(threat.epsilon)})
     recalls = {str(count): compute_recall(count) for count in counts}

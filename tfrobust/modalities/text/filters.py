@@ -70,7 +70,7 @@ class StringFilter:
         model = self._model
 
         def predict_one_hot(texts: Any) -> np.ndarray:
-            return np.float32(np.asarray(model.predict(texts))[:, None] == model.classes_)
+            return (np.asarray(model.predict(texts))[:, None] == model.classes_).astype(np.float32)
 
         def compute_margins(texts: Any) -> np.ndarray:
             scores = model.decision_function(texts)

@@ -63,7 +63,8 @@ def fit_linear_model(splits: Splits, ball: Ball) -> Callable[[tf.Tensor], tf.Ten
     with ignore_fit_warnings():
         regression = linear_model.LogisticRegression(C=0.1, max_iter=50)
         regression.fit((x - mean) / deviation, labels[indices])
-    kernel, bias = np.float32(regression.coef_.T / deviation), np.float32(regression.intercept_)
+    kernel = np.asarray(regression.coef_.T / deviation, np.float32)
+    bias = np.asarray(regression.intercept_, np.float32)
     if len(bias) == 1:
         kernel, bias = np.pad(kernel, [(0, 0), (1, 0)]), np.pad(bias, (1, 0))
     return lambda x: tf.matmul(tf.reshape(x, [-1, feature_count]) - mean, kernel) + bias
