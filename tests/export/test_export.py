@@ -102,6 +102,22 @@ def test_inputs_keep_the_names_of_their_columns(tmp_path, file_format):
     )
 
 
+@pytest.mark.parametrize("suffix", ["", ".onnx"])
+def test_columns_may_be_named_like_keywords_outputs_or_each_other(tmp_path, suffix):
+    names = ["class", "self", "area (m²)", "a b", "a_b", "outlier", "probabilities"]
+    frame = pd.DataFrame(np.random.default_rng(0).random((4, len(names)), "f"), columns=names)
+    save_table_model(tmp_path / "model.keras", frame)
+    summary = tfrobust.export_model(tmp_path / "model.keras", path := tmp_path / f"served{suffix}")
+    renamed = [*(f"column__{index}" for index in range(5)), *names[5:]]
+    assert list(summary.inputs) == (names if suffix else renamed)
+    file_format = onnx_format if suffix else saved_model_format
+    outputs = file_format.compute_outputs(
+        path, dict(zip(summary.inputs, frame.to_numpy().T, strict=True))
+    )
+    expected = predict_scores(tmp_path / "model.keras", frame)
+    np.testing.assert_allclose(outputs["probabilities_"], expected, atol=1e-5)
+
+
 def test_only_an_earlier_export_is_replaced(tmp_path, model_path):
     (tmp_path / "other.onnx").write_text("Not an export.")
     for _ in range(2):

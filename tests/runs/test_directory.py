@@ -150,3 +150,9 @@ def test_a_later_format_is_refused(tmp_path):
     dataclasses.replace(TRAIN, format_version=99).save(tmp_path)
     with pytest.raises(InputError, match="Upgrade"):
         open_directory(tmp_path, TRAIN)
+
+
+def test_a_run_accepts_its_own_lock_on_a_file_system_without_flock(tmp_path, monkeypatch):
+    monkeypatch.setattr(filelock, "FileLock", filelock.SoftFileLock)
+    write_outputs(tmp_path, TRAIN, "report.json")
+    assert open_directory(tmp_path, TRAIN, overwrite=False).is_finished

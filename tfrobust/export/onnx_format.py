@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,10 @@ class _TopK:
         )
         context.set_dtype(indices.output[0], index_type)
         context.set_dtype(node.output[1], onnx.TensorProto.INT64)
+
+
+def get_input_names(names: Sequence[str]) -> list[str]:
+    return list(names)
 
 
 def _join_cut(model: onnx.ModelProto) -> None:

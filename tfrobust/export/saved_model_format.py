@@ -1,7 +1,10 @@
 """SavedModel directories, with the metadata in `assets.extra`, which TensorFlow ignores."""
 
+import collections
 import json
-from collections.abc import Mapping
+import keyword
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,17 @@ from tfrobust.export.graph import ServingGraph
 SUPPORTS_CUT = False
 _METADATA_PATH = "assets.extra/tfrobust.json"
 _SIGNATURE_NAME = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+
+
+def get_input_names(names: Sequence[str]) -> list[str]:
+    """Replaces each name that `tf.saved_model.load` cannot make a distinct parameter of."""
+    parameters = [re.sub(r"\W", "_", name) for name in names]
+    parameters = [name if name[:1].isalpha() else f"arg_{name}" for name in parameters]
+    counts = collections.Counter([*parameters, *keyword.kwlist, "self"])
+    return [
+        name if parameter.isidentifier() and counts[parameter] == 1 else f"column__{index}"
+        for index, (name, parameter) in enumerate(zip(names, parameters, strict=True))
+    ]
 
 
 def _describe_tensor(tensor: tf.Tensor) -> tf.compat.v1.TensorInfo:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -28,6 +28,8 @@ _LOG_TOLERANCE, _MIN_PROBABILITY = 1e-3, 1e-20
 
 class Format(Protocol):
     SUPPORTS_CUT: bool
+
+    def get_input_names(self, names: Sequence[str]) -> list[str]: ...
 
     def save_graph(
         self, graph: ServingGraph, metadata: Mapping[str, object], path: Path
@@ -105,7 +107,10 @@ def write_model(
         )
     expected = [special.softmax(logits, 1), *map(np.asarray, list(outputs.values())[1:])]
     graph = build_serving_graph(model, output_format, file_format.SUPPORTS_CUT and bool(threat))
-    metadata = _create_metadata(classes, threat)
+    names = dict(zip(inputs, file_format.get_input_names(list(inputs)), strict=True))
+    graph = dataclasses.replace(graph, inputs={names[k]: x for k, x in graph.inputs.items()})
+    inputs = {names[name]: values for name, values in inputs.items()}
+    metadata = _create_metadata(classes, threat) | {"inputs": names}
     if graph.cut:  # With these, `evaluate` and `predict` treat the file as they treat its source.
         metadata["schema"] = schema.to_dict()
         metadata["calibration"] = model.calibration and dataclasses.asdict(model.calibration)

@@ -84,6 +84,36 @@ def test_transformer_matches_its_definition(tmp_path, model_type, prefix):
     np.testing.assert_allclose(features, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("preprocessor", "mean", "deviation"),
+    [(None, 0.5, 0.5), ({}, 0.5, 0.5), ({"do_normalize": False, "image_std": [3] * 3}, 0, 1)],
+)
+def test_a_vit_has_its_own_default_normalization(tmp_path, preprocessor, mean, deviation):
+    weights = write_transformer(tmp_path, "vit")
+    (tmp_path / "preprocessor_config.json").unlink()
+    if preprocessor is not None:
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    equivalents = 255 * (0.5 + 0.25 * (IMAGES / 255 - mean) / deviation)
+    expected = [compute_expected_features(weights, "vit", image) for image in equivalents]
+    features = encoders.load_encoder(tmp_path).compute_features(IMAGES)
+    np.testing.assert_allclose(features, expected, atol=1e-4)
+
+
+def test_weights_may_be_sharded_and_lack_the_attention_biases(tmp_path):
+    weights = write_transformer(tmp_path, "vit", qkv_bias=False)
+    biases = [name for name in weights if name.endswith(("query.bias", "key.bias", "value.bias"))]
+    shard_names = {name: f"{len(name) % 2}.safetensors" for name in weights if name not in biases}
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_names}))
+    for shard_name in set(shard_names.values()):
+        shard = {name: weights[name] for name in shard_names if shard_names[name] == shard_name}
+        safetensors.numpy.save_file(shard, tmp_path / shard_name)
+    weights |= {name: 0 * weights[name] for name in biases}
+    expected = [compute_expected_features(weights, "vit", image) for image in IMAGES]
+    features = encoders.load_encoder(tmp_path).compute_features(IMAGES)
+    np.testing.assert_allclose(features, expected, atol=1e-4)
+
+
 def test_keras_encoder_is_pooled_and_takes_any_pixel_range_or_grayscale(tmp_path):
     layers = [keras.Input((4, 4, 3)), keras.layers.Conv2D(5, 3, activation="tanh")]
     keras.Sequential(layers).save(tmp_path / "encoder.keras")
@@ -130,7 +160,7 @@ def test_offline_only_photographs_need_the_encoder(tmp_path, monkeypatch):
 def test_unusable_encoders_are_refused_by_cause(tmp_path):
     with pytest.raises(InputError, match="takes images"):
         encoders.resolve_encoder_source(tmp_path, (20,), (0, 1))
-    with pytest.raises(InputError, match=r"cannot read .*config\.json"):
+    with pytest.raises(InputError, match=r"Cannot read .*config\.json"):
         encoders.load_encoder(tmp_path)
     write_transformer(tmp_path, num_hidden_layers=3)
     with pytest.raises(InputError, match=r"encoder\.layer\.2"):
