@@ -86,8 +86,8 @@ class TrainingOptions(ValidatedOptions):
     )
     backbone: PathLike = define_option(
         "auto",
-        "The student's pretrained start: auto, none, or a ResNet in timm's format, by its Hugging "
-        "Face name or its directory.",
+        "The student's pretrained start: a ResNet in timm's format, by its Hugging Face name or "
+        "its directory. auto is none, or ResNet-18 under --network=backbone.",
     )
     teacher_steps: int | None = define_option(None, "The consistency teacher's steps.", low=1)
     compare: bool | None = define_option(

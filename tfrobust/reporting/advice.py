@@ -48,7 +48,7 @@ def _advise_on_training(report: Report) -> Iterator[str]:
         yield (
             f"Label more training examples. Without any defence, {plain['name']} has a clean "
             f"{metric} of only {reference:.1%} on your {training['labels']:,} labels, and a robust "
-            "model cannot do much better. `tfrobust suggest --model` chooses the examples."
+            "model cannot do much better. The command suggest, with --model, chooses the examples."
         )
     if reference - own > _MAX_STUDENT_GAP:
         remedy = "Raise --steps, or lower --epsilon."

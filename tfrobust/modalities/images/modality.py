@@ -185,10 +185,7 @@ class ImageModality(Modality):
             has_encoder and pretrained.select_encoder_source(splits, options.encoder) is not None
         )
         preset = presets.select_preset(splits.inputs.shape[1:], network, method_class, has_encoder)
-        # Whoever gives the encoder as a path may have no network access.
-        is_default = preset.network == "photo" and not Path(options.encoder).expanduser().exists()
-        is_default &= min(splits.inputs.shape[1:3]) > encoders.MAX_SMALL_IMAGE_SIZE
-        uses_backbone = is_default if options.backbone == "auto" else options.backbone != "none"
+        uses_backbone = options.backbone not in ("auto", "none")
         if network.name == backbones.NETWORK_NAME if network else uses_backbone:
             preset = presets.PRESETS["backbone"]
         if not has_encoder:

@@ -143,7 +143,7 @@ def _create_plain_model(
         return features @ classifier.kernel + classifier.bias
 
     return PlainModel(
-        name="the teacher",
+        name="the teacher at the student's image size",
         model=compute_outputs,
         estimate_probabilities=lambda x: special.softmax(
             slope * classifier.compute_logits(extract_features(encoder, x, bounds)), 1
