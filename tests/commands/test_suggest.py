@@ -97,7 +97,7 @@ def test_rows_are_written_exactly_and_labeled_ones_are_covered_already(tmp_path)
     assert sorted(table["country"]) == ["'=fr", "uk"]
     numbers = ["amount", "rate"]
     np.testing.assert_allclose(table[numbers], rows[numbers].iloc[table["input"] - 1], rtol=1e-9)
-    assert not path.with_suffix(".html").exists()
+    assert '"country"' in path.with_suffix(".html").read_text("utf-8")
 
 
 def test_images_of_an_array_are_saved_so_that_the_csv_lists_them(tmp_path, digits):
@@ -108,11 +108,11 @@ def test_images_of_an_array_are_saved_so_that_the_csv_lists_them(tmp_path, digit
     np.testing.assert_array_equal(pixels, images[indices, ..., 0])
 
 
-def test_file_names_stay_text_in_the_contact_sheet(pool_directory):
+def test_file_names_stay_text_in_the_labeling_page(pool_directory):
     (pool_directory / "red_0.png").rename(pool_directory / "=a&b'.png")
     path = pool_directory / "labels.csv"
     tfrobust.suggest_examples(data=pool_directory, label_budget=36, out=path)
-    assert "<small>=a&amp;b&#39;.png</small>" in path.with_suffix(".html").read_text()
+    assert r"=a\u0026b\u0027.png" in path.with_suffix(".html").read_text("utf-8")
     assert "\n'=a&b'.png,t" in path.read_text()
 
 

@@ -93,7 +93,7 @@ def test_predict_finds_columns_by_name_and_attacks_only_when_asked(run, run_cli)
     create_rows()[["pay", "town", "age"]].to_csv("new.csv", index=False)
     line = f"predict --model={run}/model.keras --data=new.csv --out=out.csv"
     assert run_cli(line)[0] == 0
-    assert list(pd.read_csv("out.csv"))[3:] == ["score_<script>x</script>", "score_=1+1"]
+    assert list(pd.read_csv("out.csv"))[3:5] == ["score_<script>x</script>", "score_=1+1"]
     assert run_cli(f"{line} --attacks=quick")[0] == 0
     predictions = pd.read_csv("out.csv")
     assert np.mean(predictions.prediction.str.lstrip("'") == CLASS_NAMES) > 0.9

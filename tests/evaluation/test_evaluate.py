@@ -132,7 +132,8 @@ def test_a_model_outside_tensorflow_is_attacked_without_gradients_and_not_truste
     first, bias, second, last = trained_network.get_weights()
 
     def compute_logits(x):
-        return np.maximum(np.asarray(x).reshape(len(x), -1) @ first + bias, 0) @ second + last
+        hidden = np.maximum(np.asarray(x).reshape(len(x), -1) @ first + bias, 0)
+        return tf.constant(hidden @ second + last)
 
     report = tfrobust.evaluate(compute_logits, (data[0][:20], data[1][:20]), BALL, **NO_CURVES)
     assert report.robust_accuracy <= reference.verdicts.robust[:20].mean() + 0.1

@@ -16,7 +16,7 @@ from tfrobust.modalities.tables import single_edit
 from tfrobust.modalities.tables.adversarial_rows import build_changes_table
 from tfrobust.modalities.tables.encoder import TableEncoder
 from tfrobust.modalities.tables.modality import TableModality
-from tfrobust.models.trees import read_trees
+from tfrobust.models.tree_reader import read_trees
 from tfrobust.reporting.examples import build_examples_table
 from tfrobust.reporting.text import format_headline, render_text
 from tfrobust.threats import L0, L2, Linf

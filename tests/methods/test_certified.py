@@ -7,6 +7,7 @@ from keras import layers
 import tfrobust
 from tfrobust import L2, Linf
 from tfrobust.bounds import UnsupportedLayerError, Verifier
+from tfrobust.methods import certified
 from tfrobust.methods.certified import Certified
 from tfrobust.networks.certified import build_certified_network
 
@@ -20,13 +21,16 @@ def test_loss_equals_closed_form_on_linear_model(run_train_steps):
     )
     logs, _ = run_train_steps(network, method, (x, np.ones(4, int)), sizes=(4, 0))
     clean, worst_case = np.logaddexp(0, [-1.6, -(1.6 - 0.1 * 7)])
-    assert logs["loss"] == pytest.approx(0.25 * clean + 0.75 * worst_case, abs=1e-5)
+    assert logs["loss"] == pytest.approx(
+        0.25 * clean + 0.75 * np.exp(-worst_case / 2) * worst_case, abs=1e-5
+    )
     assert logs["verified_fraction"] == 1
 
 
 def test_radius_zero_equals_plain_training_with_batch_norm(
-    digits, build_test_network, run_train_steps, trained_network
+    digits, build_test_network, run_train_steps, trained_network, monkeypatch
 ):
+    monkeypatch.setattr(certified, "_FOCUS", 0.0)
     weights = []
     for method in (tfrobust.methods.Supervised(), Certified(Linf(0.0), teacher=trained_network)):
         network = build_test_network(layers.BatchNormalization(momentum=0.5))

@@ -58,12 +58,13 @@ def test_predictions_equal_the_boosters_own_with_native_categories(name, class_c
 def test_split_values_lie_on_both_sides_of_each_split(library):
     x = np.random.default_rng(0).normal(size=(300, 1))
     model = fit_booster(library, x, np.sin(5 * x[:, 0]) > 0)
-    trees, booster = read_trees(model), wrap_booster(model)
+    trees = read_trees(model)
     below, above = (
         values[(trees.features >= 0) & (abs(trees.thresholds) > 1e-30), None].astype(float)
         for values in trees.get_split_values()
     )
-    assert np.all(booster.predict_proba(below) != booster.predict_proba(above))
+    find_leaves = getattr(model, "apply", None) or (lambda x: model.predict(x, pred_leaf=True))
+    assert (find_leaves(below) != find_leaves(above)).any(1).all()
 
 
 def test_a_booster_file_is_attacked_along_its_splits_and_categories(tmp_path):

@@ -96,7 +96,11 @@ def test_unusable_h5_files_name_the_cause():
     build_network(layers.LayerNormalization([1, 2], center=False, scale=False)).save("axis.h5")
     build_network().save_weights("only.weights.h5")
     Path("cut.h5").write_bytes(Path("axis.h5").read_bytes()[:900])
-    causes = {"axis.h5": "discards axis", "only.weights.h5": "architecture", "cut.h5": "truncated"}
+    causes = {
+        "axis.h5": "axis=.* discards",
+        "only.weights.h5": "architecture",
+        "cut.h5": "truncated",
+    }
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             formats.load_any_model(Path(name))

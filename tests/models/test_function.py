@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -79,3 +83,22 @@ def test_wrong_preprocessing_fails_a_check_that_names_the_flag(transform, advice
     )
     messages = [warning for warning in report.warnings if "preprocessing" in warning]
     assert [advice in message for message in messages] == ([True] if advice else [])
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_a_function_that_calls_tensorflow_does_not_deadlock_on_one_core():
+    script = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import tfrobust, numpy as np, tensorflow as tf
+network = tf.function(lambda x: tf.concat([tf.sin(x), tf.cos(x)], 1))
+x = np.float32([[0.1], [0.9]])
+report = tfrobust.evaluate(lambda x: network(x).numpy(), (x, [1, 0]), tfrobust.Linf(0.01), "none")
+assert report.clean_accuracy == 1
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_a_function_of_arrays_and_tensors_alike_keeps_its_gradients():
+    report = tfrobust.evaluate(lambda x: x - 0.5, np.float32([[0.55]]), Linf(0.1), "fgsm")
+    assert (report.queries, report.stability) == (None, 0)

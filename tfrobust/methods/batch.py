@@ -63,7 +63,6 @@ class Batch:
     x: tf.Tensor
     y: tf.Tensor  # class indices of the labeled examples
     teacher_logits: tf.Tensor | None  # of the unlabeled examples, if `mix` was given them
-    teacher_features: tf.Tensor | None  # likewise
     rng: StatelessRng
     global_sizes: tuple[int, int]  # labeled and unlabeled examples over all replicas
     epsilon_multiplier: tf.Tensor  # ramps from 0 to 1
@@ -71,6 +70,7 @@ class Batch:
     classes: int
     uses_unlabeled: bool
     allows_dynamic_shapes: bool  # whether a forward pass may omit examples
+    teacher_features: tf.Tensor | None = None  # like `teacher_logits`
 
     def select_labeled(self, values: tf.Tensor) -> tf.Tensor:
         return values[: self.y.shape[0]]

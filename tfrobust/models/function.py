@@ -36,11 +36,21 @@ class FunctionClassifier(NumpyClassifier):
 
     @staticmethod
     def accepts_model(model: Any, sample: np.ndarray) -> bool:
-        """A function that needs tensors or returns them is a TensorFlow callable."""
-        try:
-            return not tf.is_tensor(tf.nest.flatten(model(sample[:2].copy()))[0])
-        except Exception:  # That kind reports the error, if it recurs on a tensor.
+        """A function that needs tensors, or maps them to float tensors, is a TensorFlow callable.
+
+        That kind has gradients, so it takes a function that works on both.
+        """
+
+        def get_output(x: np.ndarray | tf.Tensor) -> Any:
+            try:
+                return tf.nest.flatten(model(x))[0]
+            except Exception:  # That kind reports the error, if it recurs on a tensor.
+                return None
+
+        if (output := get_output(sample[:2].copy())) is None or tf.is_tensor(output):
             return False
+        output = get_output(tf.constant(sample[:2]))
+        return not (tf.is_tensor(output) and output.dtype.is_floating)
 
     def adopt_classes(self, list_classes: Callable[[], Sequence[str]]) -> None:
         if self.capabilities.scores != "none":

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from tfrobust import data
+from tfrobust import Linf, data
 from tfrobust.modalities.images import encoders, pretrained
 from tfrobust.training.teachers import TeacherContext, TeacherOutput
 
@@ -20,8 +20,8 @@ def create_mean_color_encoder(image_counts):
 
 
 def fit_teacher(splits, encoder):
-    unused = dict.fromkeys(["ball", "stage", "fit_stage"])
-    context = TeacherContext(splits=splits, encoder=encoder, seed=0, **unused)
+    unused = dict.fromkeys(["stage", "fit_stage"])
+    context = TeacherContext(splits=splits, ball=Linf(0.1), encoder=encoder, seed=0, **unused)
     return pretrained.fit_pretrained_teacher(context)
 
 

@@ -1,4 +1,5 @@
 import tracemalloc
+import types
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,13 @@ from tfrobust.training.teachers import TeacherContext
 
 
 def fit_teacher(**options):
-    """Returns the teacher's output, and the splits whose inputs it labeled."""
-    splits, unused = load_splits(DataOptions(**options)), ["ball", "encoder", "stage", "fit_stage"]
-    return fit_tree_teacher(TeacherContext(splits=splits, seed=0, **dict.fromkeys(unused))), splits
+    """Returns the teacher's output, and the splits whose inputs it labeled, with none synthetic."""
+    splits, unused = (
+        load_splits(DataOptions(**options)),
+        dict.fromkeys(["ball", "encoder", "fit_stage"]),
+    )
+    stage = types.SimpleNamespace(steps=0, batch_sizes=(1, 127))
+    return fit_tree_teacher(TeacherContext(splits=splits, stage=stage, seed=0, **unused)), splits
 
 
 def test_a_rare_class_is_found_among_heavy_tails_categories_and_gaps():
