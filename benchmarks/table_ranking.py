@@ -5,6 +5,7 @@ python benchmarks/table_ranking.py NAME ...
 NAME_train.csv and NAME_test.csv have two classes, in the column `label`.
 """
 
+import contextlib
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ import pandas as pd
 from sklearn import ensemble, impute, linear_model, metrics, pipeline, preprocessing
 
 import tfrobust
+from tfrobust.commands.train import DegenerateModelError
 
 PEERS = {
     "forest": ensemble.RandomForestClassifier(random_state=0),
@@ -22,7 +24,8 @@ PEERS = {
 
 def compare_models(name: str, run_directory: Path) -> dict[tuple[str, str], float]:
     paths = {"data": f"{name}_train.csv", "test": f"{name}_test.csv"}
-    tfrobust.train(**paths, labels=300, epsilon=0.1, attacks="none", run_dir=run_directory)
+    with contextlib.suppress(DegenerateModelError):  # Its files are written, and it has a ranking.
+        tfrobust.train(**paths, labels=300, epsilon=0.1, attacks="none", run_dir=run_directory)
     train, test = map(pd.read_csv, paths.values())
     positive = train.label.max()
     predictions = tfrobust.predict(model=run_directory / "model.keras", data=paths["test"])
@@ -44,6 +47,7 @@ def compare_models(name: str, run_directory: Path) -> dict[tuple[str, str], floa
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as root:
-        figures = {name: compare_models(name, Path(root, Path(name).name)) for name in sys.argv[1:]}
-    print(pd.DataFrame(figures).T.round(4).to_string())
+    for name in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as directory:
+            figures = compare_models(name, Path(directory))
+        print(pd.DataFrame({name: figures}).T.round(4).to_string(), flush=True)

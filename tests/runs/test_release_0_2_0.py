@@ -1,6 +1,5 @@
 """What release 0.2.0 stored opens and resumes. That release wrote the fixture, by these calls."""
 
-import dataclasses
 import json
 import zipfile
 from pathlib import Path
@@ -11,7 +10,6 @@ import pandas as pd
 import pytest
 
 import tfrobust
-from tfrobust.modalities.tables import presets
 
 COMMON = {"attacks": "fgsm", "examples": 30, "radii": []}
 TRAINING = {**COMMON, "steps": 40, "learning_rate": 0.05, "precision": "float32"}
@@ -72,10 +70,7 @@ def test_a_finished_run_returns_its_report_unchanged(run_command, run_dir):
     assert all(path.read_bytes() == content for path, content in contents.items())
 
 
-def test_a_killed_run_resumes_to_the_weights_of_the_finished_one(caplog, load_weights, monkeypatch):
-    # That release repeated rare rows, and the same weights need the same batches.
-    preset = dataclasses.replace(presets.PRESETS["rows"], repeats_rare_classes=True)
-    monkeypatch.setitem(presets.PRESETS, "rows", preset)
+def test_a_killed_run_resumes_to_the_weights_of_the_finished_one(caplog, load_weights):
     caplog.set_level("INFO")
     train_table("killed")
     assert "Resuming student at step 20" in caplog.text

@@ -14,7 +14,7 @@ from tfrobust.methods.self_training import FEATURE_LAYER_NAME
 from tfrobust.networks.snapshot import Snapshot
 from tfrobust.runs.directory import RunDirectory
 from tfrobust.runs.record import get_stage_name
-from tfrobust.runs.teacher_file import save_teacher
+from tfrobust.runs.teacher_file import load_logits, save_teacher
 from tfrobust.training import replicas
 from tfrobust.training.stage import Stage
 from tfrobust.training.teachers import TeacherContext, TeacherOutput
@@ -80,6 +80,10 @@ def _fit_teacher(plan: Plan, run: RunDirectory, result: TrainingResult) -> Teach
         fit_stage=lambda stage: result.stages.append(fit_stage(teaching, stage, run)),
     )
     teacher = plan.splits.modality.teachers[plan.config.teacher](context)
+    if (run / "checkpoints/student.npz").exists() and (run / "teacher.npz").exists():
+        # A resumed student keeps its targets, which other library versions may not reproduce.
+        stored = load_logits(run.path).output
+        return dataclasses.replace(stored, notes=teacher.notes, plain_model=teacher.plain_model)
     if run.is_chief:
         save_teacher(run.path, teacher, plan.splits)
     return teacher

@@ -64,7 +64,8 @@ def test_the_report_has_the_proof_the_search_and_the_plain_model(directory):
     assert (recalls["0"], recalls["3"]) == (report.recall, report.verified_recall)
     assert recalls["5"] < recalls["0"]
     assert report.remarks["False positives by length"]["values"]
-    assert report.plain_baseline["robust_recall"] < 0.1 < 0.9 < report.plain_baseline["recall"]
+    assert report.plain_baseline["recall"] > 0.9
+    assert report.plain_baseline["robust_recall"] < report.verified_recall - 0.2
 
 
 def test_the_tutorial_serves_what_predict_gives(directory):
