@@ -41,7 +41,8 @@ def _count_training_passes(method: methods.Method, class_count: int) -> int:
 def estimate_seconds(plan: Plan, attacks: AttackList, test_count: int) -> float:
     """Returns the duration of a new run of `plan` and its evaluation, within a factor of two."""
     config, splits = plan.config, plan.splits
-    sample, class_count = plan.threat.ball.convert_inputs(splits.inputs[:2]), len(splits.classes)
+    chunk = next(splits.inputs.select(slice(2)).iter_chunks())  # A chunk has no excess padding.
+    sample, class_count = plan.threat.ball.convert_inputs(chunk), len(splits.classes)
     teacher_steps = config.teacher_steps * (config.teacher == "consistency")
     batch_passes = config.steps * _count_training_passes(plan.create_method(), class_count)
     batch_passes += teacher_steps * _TEACHER_PASS_COUNT

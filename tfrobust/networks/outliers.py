@@ -73,9 +73,15 @@ class _View:
         return self.gain * (scores - self.offset)
 
 
+def _sum_scores(views: Sequence[_View], features: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Sums the positive scores, so that an ordinary view cannot hide another. NaN stays NaN."""
+    scores = tf.stack([view.compute_scores(x) for view, x in zip(views, features, strict=True)], 1)
+    return tf.reduce_sum(scores + tf.abs(scores), 1) / 2
+
+
 @dataclasses.dataclass(frozen=True)
 class OutlierDetector:
-    """Flags an input whose score in any view exceeds `threshold`, or is NaN."""
+    """Flags an input whose total score over the views exceeds `threshold`, or is NaN."""
 
     views: Sequence[_View]
     threshold: float
@@ -90,18 +96,13 @@ class OutlierDetector:
         too few of those for that quantile, the threshold is one deviation above their maximum.
         """
         views = list(map(_View.fit, training))
-        scores = [
-            view.compute_scores(tf.constant(x)) for view, x in zip(views, held_out, strict=True)
-        ]
-        descending = np.sort(np.max(scores, 0))[::-1]
+        descending = np.sort(_sum_scores(views, list(map(tf.constant, held_out))))[::-1]
         rank = int(FLAGGED_FRACTION * (len(descending) + 1))
         return cls(views, float(descending[rank - 1] + 1e-3 if rank else descending[0] + 1))
 
     def find_outliers(self, features: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns a boolean for each example, given its features in each view."""
-        pairs = zip(self.views, features, strict=True)
-        masks = [view.compute_scores(x) < self.threshold for view, x in pairs]
-        return ~tf.reduce_all(tf.stack(masks, 1), 1)
+        return ~(_sum_scores(self.views, features) < self.threshold)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {"threshold": np.asarray(self.threshold)} | {
