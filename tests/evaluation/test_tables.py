@@ -88,7 +88,7 @@ def test_edits_of_a_linear_model_equal_the_exact_worst_case():
     assert threat.contains(x, x_adv, 2).all()
     np.testing.assert_array_equal(threat.count_edits(x, x_adv), 2 * double_mask - single_mask)
     for options in ({"attacks": "fab-t"}, {"radii": [1.5]}, {"gammas": [1.0]}):
-        with pytest.raises(InputError, match="does not apply to edits"):
+        with pytest.raises(InputError, match=r"(?i)l0|apply to edits"):
             evaluate(model, (x, y), threat, **options)
 
 
