@@ -13,10 +13,8 @@ Flags = dict[str, str]
 
 def format_flag(name: str, value: object) -> str:
     """Formats a value as it is typed on a command line, with paths made absolute."""
-    if name in ("encoder", "backbone") and value not in (
-        "auto",
-        "none",
-    ):  # A hub's name has a slash too.
+    # A hub's name has a slash too.
+    if name in ("encoder", "backbone") and value not in ("auto", "none"):
         path = Path(str(value)).expanduser()
         return str(path.absolute() if path.exists() else value)
     if name in SOURCE_FLAGS or name in MODEL_FLAGS:
