@@ -17,12 +17,14 @@ _ROW_MULTIPLE = 8  # oneDNN caches memory for each shape, so row counts are roun
 
 
 def _flatten(x: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(x, [len(x), -1])
+    return x if x.ndim == 2 else tf.reshape(x, [len(x), -1])
 
 
 def _dot(coefficients: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """Contracts (examples, rows, size) with (examples or 1, ...) to (examples, rows)."""
-    return tf.linalg.matvec(coefficients, _flatten(values))
+    """Contracts (examples or 1, rows, size) with (examples or 1, ...) to (examples, rows)."""
+    if len(coefficients) == 1:  # One matrix product is much faster than a broadcast batch.
+        return tf.matmul(_flatten(values), tf.squeeze(coefficients, 0), transpose_b=True)
+    return tf.squeeze(tf.matmul(coefficients, tf.expand_dims(_flatten(values), 2)), 2)
 
 
 def _minimize_on_region(coefficients: tf.Tensor, region: BallRegion) -> tf.Tensor:
@@ -98,6 +100,8 @@ class _BackwardPass:
         mask = _flatten(activation.is_nonlinear(interval.lower, interval.upper)).numpy()
         count = math.ceil(mask.sum(1).max() / _ROW_MULTIPLE) * _ROW_MULTIPLE
         neurons = np.argsort(~mask, axis=1, kind="stable")[:, :count]
+        if (neurons == neurons[0]).all():  # Up to an activation, the examples then share the work.
+            neurons = neurons[:1]
         # Both are lower bounds: of the neuron, and of its negation.
         bounds = {1.0: _flatten(interval.lower).numpy(), -1.0: -_flatten(interval.upper).numpy()}
         max_rows, examples = self.get_max_rows(intervals), np.arange(len(mask))[:, None]
@@ -112,7 +116,7 @@ class _BackwardPass:
     def minimize(self, coefficients: tf.Tensor, intervals: list[Interval]) -> np.ndarray:
         """Returns lower bounds on coefficients·z, where z is the node of the last of `intervals`.
 
-        `coefficients` is (examples, rows, size of z). The result is -inf after an overflow.
+        `coefficients` is (examples or 1, rows, size of z). The result is -inf after an overflow.
         """
         pending, bound = {len(intervals) - 1: coefficients}, 0.0
         for index in reversed(range(len(intervals))):
@@ -126,7 +130,7 @@ class _BackwardPass:
             parts, intercept = self._substitute(index, coefficients, intervals)
             bound += intercept
             for source, part in zip(self._graph[index].inputs, parts, strict=True):
-                part = tf.reshape(part, [*coefficients.shape[:2], -1])
+                part = tf.reshape(part, [-1, coefficients.shape[1], intervals[source].size])
                 pending[source] = pending[source] + part if source in pending else part
         return np.where(np.isfinite(bound), bound, -np.inf)
 
@@ -142,11 +146,12 @@ class _BackwardPass:
                 self._biases[index] = operation.apply(*(tf.zeros([2, *s]) for s in shapes))[:1]
             parts = operation.apply_transpose(tf.reshape(coefficients, [-1, *output.shape]), shapes)
             return parts, _dot(coefficients, self._biases[index])
-        positive = (coefficients + tf.abs(coefficients)) / 2  # Unlike relu, this propagates NaN.
-        negative = coefficients - positive
+        positive = tf.nn.relu(coefficients)
+        negative = coefficients - positive  # This propagates NaN, even if relu does not.
         if isinstance(operation, MaxPool):
             # A maximum is at least any one of its inputs, and at most its own upper bound.
             lower = tf.repeat(inputs[0].lower, coefficients.shape[1], 0)
+            positive = tf.broadcast_to(positive, [len(output.lower), *positive.shape[1:]])
             part = operation.route_to_argmax(tf.reshape(positive, [-1, *output.shape]), lower)
             return [part], _dot(negative, output.upper)
         assert operation is not None
@@ -154,7 +159,7 @@ class _BackwardPass:
             endpoints = _flatten(inputs[0].lower), _flatten(inputs[0].upper)
             self._relaxations[index] = operation.compute_relaxation(*endpoints)
         below, above = self._relaxations[index]
-        part = positive * below.slope[:, None] + negative * above.slope[:, None]
+        part = positive * tf.expand_dims(below.slope, 1) + negative * tf.expand_dims(above.slope, 1)
         return [part], _dot(positive, below.intercept) + _dot(negative, above.intercept)
 
 

@@ -17,7 +17,7 @@ from tfrobust.utils.errors import InputError
 _MIN_MARGIN = 1e-4  # Closer logits could tie after a softmax or a sigmoid.
 _MAX_BATCH_ELEMENTS = 2**23  # activations of one batch, summed over the nodes
 # In multiply-accumulates: CROWN's limit for one example, and the work on one group of examples.
-MAX_EXAMPLE_COST, _GROUP_COST = 2e9, 8e9
+MAX_EXAMPLE_COST, _GROUP_COST = 2e9, 2e10
 _FIRST_GROUP_SIZE, _MIN_VERIFIED_FRACTION = 4, 0.25
 
 

@@ -29,6 +29,7 @@ _CHUNK_SIZE = 128
 _MAX_COMPARISON_LABELS = 1000
 # The encoder's error over the pixels' error is below this on photographs, and above it on digits.
 _MAX_ERROR_RATIO = 0.75
+_PRIOR_LABEL_COUNT = 50  # The classifier's own confidence is worth this many labels.
 _PROBED_IMAGE_COUNT, _MIN_AGREEMENT = 48, 0.9
 # For each field of `Augmentation`: its value, and the corruption's magnitudes at its extremes.
 _CAPTURE_CHANGES = {
@@ -131,12 +132,17 @@ def _create_plain_model(
     logits: np.ndarray,
     context: TeacherContext,
 ) -> PlainModel:
-    """Its mean confidence on the training inputs is scaled to the cross-validated accuracy."""
+    """Its mean confidence on the labeled inputs is scaled towards the cross-validated accuracy.
+
+    With few labels that accuracy is noisy, so the scaling is partial.
+    """
     bounds, label_count = _get_pixel_bounds(context.splits), len(context.splits.labeled)
     accuracy = (label_count * (classifier.balanced_accuracy or 0.5) + 1) / (label_count + 2)
     slopes = np.geomspace(0.1, 10, 41)
-    confidences = np.array([special.softmax(s * logits[:2000], 1).max(1).mean() for s in slopes])
-    slope = slopes[np.abs(confidences - accuracy).argmin()]
+    logits = logits[:label_count]
+    confidences = np.array([special.softmax(s * logits, 1).max(1).mean() for s in slopes])
+    exponent = label_count / (label_count + _PRIOR_LABEL_COUNT)
+    slope = slopes[np.abs(confidences - accuracy).argmin()] ** exponent
 
     def compute_outputs(x: tf.Tensor) -> tf.Tensor:
         features = tf.math.l2_normalize(encoder.network(encoder.convert_images(x, bounds)), 1)
