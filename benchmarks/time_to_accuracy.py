@@ -18,7 +18,9 @@ import tfrobust
 from tfrobust.utils import hardware
 
 PEER_STEPS = flags.DEFINE_integer("peer_steps", 4000, "Training steps of PASS in PyTorch.")
-OUR_STEPS = flags.DEFINE_list("our_steps", "240,280,330,400,550,750", "The --steps to try, in order.")
+OUR_STEPS = flags.DEFINE_list(
+    "our_steps", "240,280,330,400,550,750", "The --steps to try, in order."
+)
 PEER_COMPILES = flags.DEFINE_bool("peer_compiles", False, "Use torch.compile.")
 LABEL_COUNT, TEST_COUNT = 1000, 2000
 

@@ -75,7 +75,7 @@ def test_on_rows_no_attack_moves_a_frozen_column_and_none_is_called_autoattack(b
 
 def test_standard_has_the_published_budgets():
     rounds = tfrobust.evaluation.suites.plan_suite("standard", (28, 28, 1)).rounds
-    assert [(r.name, r.steps, r.targets, r.share) for r in rounds] == [
+    assert [(r.name, r.steps, r.targets, r.example_fraction) for r in rounds] == [
         ("apgd-ce", 100, 0, 1),
         ("apgd-t", 100, 9, 1),
         ("fab-t", 100, 9, 1),

@@ -77,7 +77,7 @@ def test_square_finds_the_same_perturbation_with_the_incremental_pass():
             StatelessRng(tf.constant([0, 0]), len(X)),
             incremental_model=incremental_model,
         )
-        square = attacks.Square(fitted=True)
+        square = attacks.Square(rescales_schedule=True)
         return tf.function(lambda: square.find_perturbation(problem), autograph=False)()
 
     np.testing.assert_array_equal(run_square(create_incremental(model)), run_square(None))

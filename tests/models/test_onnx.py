@@ -70,7 +70,7 @@ def create_session(model):
 )
 def test_the_translation_has_the_gradient_of_onnx_runtime(body, shape):
     classifier = create_classifier(create_session(build_model(body, shape)), X)
-    assert classifier.capabilities.gradients == "exact", classifier.notes
+    assert classifier.capabilities.gradients == "exact", classifier.diagnostics
     direction = 2e-3 * np.random.default_rng(2).normal(size=X.shape).astype("f")
     differences = classifier.compute_logits(X + direction) - classifier.compute_logits(
         X - direction
@@ -94,7 +94,7 @@ def test_an_unknown_operator_or_a_wrong_translation_gives_a_search(monkeypatch):
     assert report.stability < 0.5
     assert any("operator Sinh" in warning for warning in report.warnings)
     monkeypatch.setitem(onnx_ops.OPERATORS, "Sinh", tf.tanh)
-    assert "differs from ONNX Runtime" in create_classifier(session, X).notes[0]
+    assert "differs from ONNX Runtime" in create_classifier(session, X).diagnostics[0]
 
 
 def test_a_wrong_shape_names_the_flag():

@@ -76,11 +76,11 @@ def _run_square_search(
 class Square(Attack):
     """Random search over squares that start at a fraction `area` of the image and then shrink.
 
-    With `fitted`, the paper's schedule for 10,000 queries is rescaled to `steps`.
+    With `rescales_schedule`, the paper's schedule for 10,000 queries is rescaled to `steps`.
     """
 
     area: float = 0.8
-    fitted: bool = False
+    rescales_schedule: bool = False
 
     uses_gradients = False
     makes_local_changes = True
@@ -91,7 +91,7 @@ class Square(Attack):
         areas = self.area * height * width / 2.0 ** np.arange(len(_HALVING_QUERIES) + 1)
 
         def get_phase(t: tf.Tensor) -> tf.Tensor:
-            query_index = t * 10_000 // problem.steps if self.fitted else t
+            query_index = t * 10_000 // problem.steps if self.rescales_schedule else t
             return tf.reduce_sum(tf.cast(query_index > _HALVING_QUERIES, tf.int32))
 
         sample_start = _sample_stripes if isinstance(region, LinfRegion) else _sample_tiles

@@ -102,12 +102,12 @@ def _create_record(options: EvaluateOptions, tasks: list[_Task]) -> RunRecord:
     if options.false_positive_rate is None:  # Repeating these flags must not request the default.
         flags.pop("false_positive_rate", None)
     names = zip(("model", "baseline_model"), tasks, strict=False)
-    contents = {name: task.model.compute_fingerprint() for name, task in names}
-    contents["data"] = compute_digest(tasks[0].examples.x, tasks[0].examples.labels)
+    input_digests = {name: task.model.compute_fingerprint() for name, task in names}
+    input_digests["data"] = compute_digest(tasks[0].examples.x, tasks[0].examples.labels)
     if options.reference_data is not None:
         key = repr([np.asarray(part).tolist() for part in tasks[0].threat.ball.get_cache_key()])
-        contents["data"] += "+" + hashlib.sha256(key.encode()).hexdigest()
-    return RunRecord("evaluate", flags | {"seed": str(options.seed)}, contents)
+        input_digests["data"] += "+" + hashlib.sha256(key.encode()).hexdigest()
+    return RunRecord("evaluate", flags | {"seed": str(options.seed)}, input_digests)
 
 
 def _evaluate_task(task: _Task, options: EvaluateOptions, run: RunDirectory) -> Report:

@@ -91,7 +91,7 @@ def train(options: TrainOptions) -> Report:
         plan = resolve_plan(options)
         validate_report_options(options, plan.threat)
         flags = plan.flags | format_groups(options, EvaluationOptions)
-        record = RunRecord("train", flags, plan.contents)
+        record = RunRecord("train", flags, plan.input_digests)
         with open_run(options, record, plan.strategy) as run:
             if run.is_finished:
                 plan.network.set_weights(load_model(run / "model.keras").network.get_weights())
@@ -205,7 +205,10 @@ def _train_and_evaluate(
         outlier_rate=float(predictor.classify_inputs(test.x, detector)[1].mean()),
         **side_metrics,  # type: ignore[typeddict-item]
     )
-    notes = [*result.teacher.notes, *(note for stage in result.stages for note in stage["notes"])]
+    notes = [
+        *result.teacher.diagnostics,
+        *(note for stage in result.stages for note in stage["notes"]),
+    ]
     if copy_count := splits.validation_copy_count:
         notes.append(f"{copy_count:,} copies of training examples were excluded from validation.")
     diagnostics = [Diagnostic(note) for note in [*notes, *splits.warnings]]

@@ -80,7 +80,7 @@ def tune(options: TuneOptions) -> SearchResult | None:
         base = resolve_plan(options, _VALIDATION_FRACTION)
         _validate_plan(base)
         flags = base.flags | format_groups(options, SearchOptions)
-        record = RunRecord("tune", flags, base.contents)
+        record = RunRecord("tune", flags, base.input_digests)
         with (
             networks.preserve_weights(base.network),
             join_run_directory(options.run_dir, record, options.overwrite)

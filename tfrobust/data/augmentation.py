@@ -47,7 +47,7 @@ class Augmentation:
         brightness: 1 changes the brightness of half of the images by up to a factor of two.
         contrast: Likewise, their contrast.
         blur: 1 blends half of the images with up to all of their 3×3 mean.
-        filters: The fraction of images solarised; twice as many are blurred or sharpened.
+        filters: The fraction of images solarized; twice as many are blurred or sharpened.
         cutout: The side of a square filled with the mean, as a fraction of the image's.
         jitter: The standard deviation of Gaussian noise, as a number or one for each feature.
         bounds: The range of the pixels.
@@ -116,8 +116,8 @@ class Augmentation:
         factors = 2.0 ** (self.tone * rng.uniform([3, 1, 1, 1], -1.0, 1.0))
         brightness, contrast, saturation = tf.unstack(factors, axis=1)
         if x.shape[-1] > 1:
-            grey = tf.reduce_mean(x, -1, keepdims=True)
-            x = grey + saturation**2 * (x - grey)
+            gray = tf.reduce_mean(x, -1, keepdims=True)
+            x = gray + saturation**2 * (x - gray)
         mean = tf.reduce_mean(x, [1, 2, 3], keepdims=True)
         x = low + brightness * (mean + contrast * (x - mean) - low)
         return tf.clip_by_value(x, low, high)
@@ -134,9 +134,9 @@ class Augmentation:
 
     def _apply_filters(self, x: tf.Tensor, rng: StatelessRng) -> tf.Tensor:
         low, high = self.bounds
-        solarise, threshold, blur, amount = tf.unstack(rng.uniform([4, 1, 1, 1]), axis=1)
+        solarize, threshold, blur, amount = tf.unstack(rng.uniform([4, 1, 1, 1]), axis=1)
         x = tf.where(
-            (solarise < self.filters) & (x > low + threshold * (high - low)), high + low - x, x
+            (solarize < self.filters) & (x > low + threshold * (high - low)), high + low - x, x
         )
         blur_delta = tf.nn.avg_pool2d(x, 3, 1, "SAME") - x
         x = tf.where(blur < 2 * self.filters, x + (2 * amount - 1) * blur_delta, x)

@@ -107,7 +107,9 @@ class AttackRunner:
     def run_rounds(self, rounds: Iterable[Round], title_prefix: str = "") -> None:
         rounds = adapt_rounds(rounds, self.threat, self.context.engine)
         for round_ in map(self._scale_steps, rounds):
-            eligible_mask = self.predictions >= 0 if round_.alone else self.get_pending_mask()
+            eligible_mask = (
+                self.predictions >= 0 if round_.attacks_all_examples else self.get_pending_mask()
+            )
             success_mask, attacked_count = np.zeros_like(eligible_mask), 0
             for index_batch in self._iter_index_batches(round_, eligible_mask, success_mask):
                 success_mask |= self.attack_examples(index_batch, round_, title_prefix)
@@ -154,13 +156,13 @@ class AttackRunner:
         An attack's gain on an example is the decrease of that example's remaining fraction.
         """
         indices = np.flatnonzero(eligible_mask & (self.threat.epsilon > 0))
-        if round_.share == 1 and not round_.adaptive:
+        if round_.example_fraction == 1 and not round_.adaptive:
             yield indices
             return
         indices = indices[np.argsort(self._get_remaining_fractions(indices), kind="stable")]
         fractions = self._get_remaining_fractions(indices)
         start = 0
-        end = max_end = max(math.ceil(round_.share * len(indices)), _MIN_ATTACKED_COUNT)
+        end = max_end = max(math.ceil(round_.example_fraction * len(indices)), _MIN_ATTACKED_COUNT)
         if round_.adaptive:
             min_size = _MIN_TOTAL_STEPS // (round_.steps * max(round_.targets, 1))
             end = max(max_end // 4, min_size, _MIN_ATTACKED_COUNT)
@@ -169,7 +171,7 @@ class AttackRunner:
             start = end
             gains = fractions[:end] - self._get_remaining_fractions(indices[:end])
             max_gain = max(gains.max(), self._max_gain)
-            if round_.share < 1 or not round_.attack.uses_gradients:
+            if round_.example_fraction < 1 or not round_.attack.uses_gradients:
                 self._max_gain = max_gain
                 self._gain_quantile = max(np.quantile(gains, 0.9), self._gain_quantile)
             end = min(int(np.searchsorted(fractions, _GAIN_FACTOR * max_gain)), max_end)
@@ -186,7 +188,7 @@ class AttackRunner:
     def attack_examples(self, indices: np.ndarray, round_: Round, title_prefix: str) -> np.ndarray:
         """Runs all restarts and targets of `round_`. Returns a success mask over all examples."""
         engine, success_mask = self.context.engine, np.zeros_like(self.stable_mask)
-        is_refinement = round_.share < 1 or round_.attack.minimizes_norm
+        is_refinement = round_.example_fraction < 1 or round_.attack.minimizes_norm
         margins = self._best_margins if is_refinement else self._clean_margins
         targets = np.argsort(-margins[indices], 1, kind="stable")[:, :-1]
         targets = np.tile(targets[:, : max(round_.targets, 1)], round_.restarts)

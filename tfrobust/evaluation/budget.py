@@ -50,7 +50,7 @@ def _plan_searches(suite: suites.Suite, budget: int, engine: Engine, threat: Bal
     elif engine.capabilities.scores == "none" and threat.is_continuous:
         name, search = "ray-search", attacks.RaySearch()
     elif suites.is_image(engine.sample.shape[1:]) and engine.classifier.trees is None:
-        name, search = "square", attacks.Square(fitted=True)
+        name, search = "square", attacks.Square(rescales_schedule=True)
     count = budget - _RESERVED_COUNT
     first = count // 5
     rounds = [suites.Round(f"{name}-{n}", search, n) for n in (first, count - first)]

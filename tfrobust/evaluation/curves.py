@@ -20,7 +20,7 @@ _DEFAULT_GAMMAS, _DEFAULT_WASSERSTEIN_SAMPLE_SIZE = (10.0, 3.0, 1.0, 0.3, 0.1), 
 # On larger inputs, which large models take, these two searches would outlast the suite.
 _MAX_CURVE_INPUT_SIZE = 3 * 96 * 96
 _MINIMUM_NORM_ROUND = Round("minimum norm", attacks.MinimumNorm(), 40, targets=3)
-_WASSERSTEIN_ROUND = Round("wasserstein", attacks.WassersteinAscent(), 15, smoothed=True)
+_WASSERSTEIN_ROUND = Round("wasserstein", attacks.WassersteinAscent(), 15, uses_bpda=True)
 
 
 def validate_curve_options(
@@ -76,7 +76,7 @@ def compute_radius_curve(examples: AttackedExamples, radii: Sequence[float] | No
     is_smooth = runner.context.engine.capabilities.has_gradients and not is_discrete
     is_smooth &= runner.context.engine.sample[0].size <= _MAX_CURVE_INPUT_SIZE
     if suite.is_complete and smaller_radii and is_smooth:
-        round_ = dataclasses.replace(_MINIMUM_NORM_ROUND, smoothed=uses_bpda)
+        round_ = dataclasses.replace(_MINIMUM_NORM_ROUND, uses_bpda=uses_bpda)
         runner.attack_examples(np.flatnonzero(correct & ~mask), round_, "radius curve: ")
         # Gradients do not suffice for an example that only a gradient-free attack broke.
         gradient_free = [

@@ -249,7 +249,7 @@ class Engine:
             x_adv = attack.find_candidates(rows, round_.steps, np.random.default_rng(seed))
             return x_adv.reshape(batch[0].shape)
         arrays, region_type = threat.get_region_arrays(), type(threat).region_type
-        uses_bpda = round_.smoothed and self.has_step_functions and attack.uses_gradients
+        uses_bpda = round_.uses_bpda and self.has_step_functions and attack.uses_gradients
         uses_bfloat16 = round_.allows_bfloat16 and self.supports_bfloat16
         is_local = attack.makes_local_changes and isinstance(threat, Linf) and not offsets.any()
         incremental_model = self._incremental_model if is_local else None

@@ -241,7 +241,7 @@ def run_attacks(
     """Runs the suite's rounds. Returns a diagnostic for each adaptation to the model."""
     if not suite.rounds:
         return [Diagnostic("No attack was run, so robustness is unknown.", is_failure=True)]
-    messages = [*suite.warnings, *runner.context.engine.classifier.notes]
+    messages = [*suite.warnings, *runner.context.engine.classifier.diagnostics]
     if runner.context.engine.is_stochastic:
         messages.append(
             f"The model is random at inference. Attacks average {GRADIENT_DRAW_COUNT} calls. A "
@@ -252,7 +252,7 @@ def run_attacks(
         misclassified = (labels >= 0) & (runner.predictions != labels) & ~verified_mask
         runner.skipped_mask = verified_mask | misclassified
         indices = np.flatnonzero(misclassified & runner.stable_mask)
-        rounds = [r for r in suites.plan_gradient_rounds(uses_bpda) if r.share == 1]
+        rounds = [r for r in suites.plan_gradient_rounds(uses_bpda) if r.example_fraction == 1]
         if not runner.context.engine.capabilities.has_gradients:
             rounds = [suites.plan_gradient_free_round(runner.x.shape[1:], 100)]
         runner.attack_subset(indices, rounds, "misclassified: ")

@@ -69,8 +69,10 @@ def _describe_attacks(verdicts: Verdicts, results: list[RoundResult]) -> list[At
             settings=round_.get_settings(),
             attacked=attacked_count,
             broken=int(np.sum(success & correct)),
-            alone=round_.alone,
-            robust_accuracy=float(np.sum(correct & (~success if round_.alone else stable)) / total),
+            alone=round_.attacks_all_examples,
+            robust_accuracy=float(
+                np.sum(correct & (~success if round_.attacks_all_examples else stable)) / total
+            ),
         )
         for round_, attacked_count, success, stable in results
     ]

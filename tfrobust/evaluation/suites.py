@@ -28,14 +28,15 @@ class Round:
         steps: The iterations, or queries, of one run.
         targets: The number of target classes, with one run for each; 0 for an untargeted attack.
         restarts: The number of repetitions of all runs.
-        share: Below 1, the fraction of the unbroken examples that is attacked, by ascending
-            remaining margin. More follow while attacks succeed. Targets are ranked by the margins
-            that earlier rounds reached.
-        alone: Whether to attack broken examples too, which gives this attack's own accuracy.
-        smoothed: Whether to use BPDA's gradient.
-        adaptive: Whether to start with a quarter of `share`, and continue only to examples
-            whose remaining margin is within reach of the gains so far. On a smooth model, a
-            search of 1,000 steps or more is also shortened, down to a tenth.
+        example_fraction: Below 1, the fraction of the unbroken examples that is attacked, by
+            ascending remaining margin. More follow while attacks succeed. Targets are ranked by
+            the margins that earlier rounds reached.
+        attacks_all_examples: Whether to attack broken examples too, which gives this attack's own
+            accuracy.
+        uses_bpda: Whether to use BPDA's gradient.
+        adaptive: Whether to start with a quarter of `example_fraction`, and continue only to
+            examples whose remaining margin is within reach of the gains so far. On a smooth model,
+            a search of 1,000 steps or more is also shortened, down to a tenth.
         allows_bfloat16: Whether to search in bfloat16 where the hardware supports it. Candidates
             are always checked in float32.
     """
@@ -45,29 +46,29 @@ class Round:
     steps: int
     targets: int = 0
     restarts: int = 1
-    share: float = 1.0
-    alone: bool = False
-    smoothed: bool = False
+    example_fraction: float = 1.0
+    attacks_all_examples: bool = False
+    uses_bpda: bool = False
     adaptive: bool = False
     allows_bfloat16: bool = False
 
     def get_settings(self) -> dict[str, float | str]:
-        budget = {name: getattr(self, name) for name in ("steps", "targets", "restarts", "share")}
-        return budget | dataclasses.asdict(self.attack)
+        budget = {name: getattr(self, name) for name in ("steps", "targets", "restarts")}
+        return budget | {"share": self.example_fraction} | dataclasses.asdict(self.attack)
 
 
 SuiteRequest = str | Sequence[str | Round]
 
 # Follows the standard suite in bfloat16, whose rounding can hide a narrow success.
 FLOAT32_ROUND = Round(
-    "apgd-t (float32, nearest)", attacks.Apgd("margin"), 100, targets=3, share=0.1
+    "apgd-t (float32, nearest)", attacks.Apgd("margin"), 100, targets=3, example_fraction=0.1
 )
 
 # What a list of attacks may name, in addition to AutoAttack's rounds.
 NAMED_ROUNDS = [
     Round("fgsm", attacks.Fgsm(), 1),
     Round("pgd", attacks.Pgd(), 40),
-    Round("bpda", attacks.Pgd(), 40, smoothed=True),
+    Round("bpda", attacks.Pgd(), 40, uses_bpda=True),
     Round("nattack", attacks.NAttack(), 300),
 ]
 
@@ -115,22 +116,38 @@ def is_image(shape: Shape) -> bool:
     return len(shape) == 3 and min(shape[:2]) >= MIN_IMAGE_SIDE
 
 
-def plan_gradient_free_round(shape: Shape, steps: int = 5000, share: float = 1.0) -> Round:
-    suffix = " (nearest)" if share < 1 else ""
+def plan_gradient_free_round(
+    shape: Shape, steps: int = 5000, example_fraction: float = 1.0
+) -> Round:
+    suffix = " (nearest)" if example_fraction < 1 else ""
     if is_image(shape):
-        return Round(f"square{suffix}", attacks.Square(fitted=steps != 5000), steps, share=share)
-    return Round(f"feature-search{suffix}", attacks.FeatureSearch(), steps, share=share)
+        return Round(
+            f"square{suffix}",
+            attacks.Square(rescales_schedule=steps != 5000),
+            steps,
+            example_fraction=example_fraction,
+        )
+    return Round(
+        f"feature-search{suffix}", attacks.FeatureSearch(), steps, example_fraction=example_fraction
+    )
 
 
 def plan_gradient_rounds(uses_bpda: bool = False) -> list[Round]:
-    """A short run on every example, which ranks the survivors, and targeted runs on the nearest."""
+    """Returns a short run on all examples, and targeted runs on those with the least margin."""
     rounds = [
         Round("apgd-ce", attacks.Apgd("ce"), 10),
         Round("apgd-t", attacks.Apgd("margin"), 6, targets=TARGET_CLASS_COUNT, adaptive=True),
-        Round("apgd-t (nearest)", attacks.Apgd("margin"), 60, targets=3, share=0.2, adaptive=True),
+        Round(
+            "apgd-t (nearest)",
+            attacks.Apgd("margin"),
+            60,
+            targets=3,
+            example_fraction=0.2,
+            adaptive=True,
+        ),
     ]
     if uses_bpda:
-        return [dataclasses.replace(r, name=f"bpda {r.name}", smoothed=True) for r in rounds]
+        return [dataclasses.replace(r, name=f"bpda {r.name}", uses_bpda=True) for r in rounds]
     return rounds
 
 
@@ -142,11 +159,17 @@ def plan_short_rounds(shape: Shape, capabilities: Capabilities, threat: Ball) ->
 
 
 def plan_quick_rounds(shape: Shape) -> list[Round]:
-    warm_start = Round("polish (nearest)", attacks.WarmStartSquare(), 1000, targets=1, share=0.15)
+    warm_start = Round(
+        "warm-start-square (nearest)",
+        attacks.WarmStartSquare(),
+        1000,
+        targets=1,
+        example_fraction=0.15,
+    )
     searches = [
         plan_gradient_free_round(shape, 100),
         *([warm_start] if is_image(shape) else []),
-        plan_gradient_free_round(shape, 2500, share=0.06),
+        plan_gradient_free_round(shape, 2500, example_fraction=0.06),
     ]
     return [*plan_gradient_rounds(), *(dataclasses.replace(r, adaptive=True) for r in searches)]
 
@@ -189,6 +212,6 @@ def _parse_round(name: str, shape: Shape, class_count: int) -> Round:
         name=base.name + name.removeprefix(match[1]),
         steps=int(match[2] or base.steps),
         restarts=int(match[3] or 1),
-        alone=True,
+        attacks_all_examples=True,
         allows_bfloat16=False,
     )

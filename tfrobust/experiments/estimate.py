@@ -15,12 +15,12 @@ from tfrobust.networks.outputs import call_model
 _FIXED_SECONDS, _STEP_SECONDS = 25.0, 0.008  # tracing and the report; the optimizer's update
 _TEACHER_PASS_COUNT = 5
 _ATTACKED_FRACTION = 0.6  # Broken examples leave the later attacks.
-_TIMED_VALUE_COUNT = 400_000
+_TIMED_VALUE_COUNT, _MAX_TIMED_BATCH_SIZE = 400_000, 512
 
 
 def _time_pass(network: keras.Model, sample: np.ndarray) -> float:
     """Returns the seconds of one example's forward pass, within a large batch."""
-    batch_size = max(_TIMED_VALUE_COUNT // sample[0].size, 4)
+    batch_size = int(np.clip(_TIMED_VALUE_COUNT // sample[0].size, 4, _MAX_TIMED_BATCH_SIZE))
     x = tf.constant(np.resize(sample, (batch_size, *sample.shape[1:])))
     return (
         min(timeit.repeat(lambda: np.asarray(call_model(network, x)), repeat=3, number=1))
@@ -48,7 +48,9 @@ def estimate_seconds(plan: Plan, attacks: AttackList, test_count: int) -> float:
     batch_passes += teacher_steps * _TEACHER_PASS_COUNT
     passes = batch_passes * (config.labeled_batch + config.unlabeled_batch)
     for round_ in suites.plan_suite(attacks, splits.inputs.shape[1:], class_count).rounds:
-        run_count = round_.restarts * np.clip(round_.targets, 1, class_count - 1) * round_.share
+        run_count = (
+            round_.restarts * np.clip(round_.targets, 1, class_count - 1) * round_.example_fraction
+        )
         run_count *= test_count * _ATTACKED_FRACTION * (0.5 if round_.adaptive else 1)
         passes += run_count * round_.steps * (1 + round_.attack.uses_gradients)
     seconds = _FIXED_SECONDS + _STEP_SECONDS * (config.steps + teacher_steps)

@@ -46,7 +46,7 @@ class Plan:
 
     Attributes:
         teacher: The teacher that the user supplied, if any.
-        contents: Digests of the data and of the user's models and method.
+        input_digests: Digests of the data and of the user's models and method.
     """
 
     options: ExperimentOptions
@@ -57,7 +57,7 @@ class Plan:
     network: keras.Model
     initial_weights: list[np.ndarray]
     teacher: TeacherOutput | None
-    contents: dict[str, str]
+    input_digests: dict[str, str]
 
     @property
     def flags(self) -> Flags:
@@ -74,7 +74,7 @@ class Plan:
     def with_options(self, **changes: object) -> "Plan":
         """Resolves other training or method options, on the same data and network."""
         options = replace_options(self.options, **changes)
-        is_built_in = "network" not in self.contents
+        is_built_in = "network" not in self.input_digests
         config = resolve_training(
             options, resolve_method(options), self.config.preset, self.splits, is_built_in
         )
@@ -244,7 +244,7 @@ def resolve_plan(options: ExperimentOptions, validation_fraction: float | None =
         )
     preset = preset or select_preset(network)
 
-    contents = {
+    input_digests = {
         "data": splits.compute_fingerprint(),
         "method": method.compute_source_digest(),
         "network": custom and networks.compute_fingerprint(network),
@@ -261,7 +261,7 @@ def resolve_plan(options: ExperimentOptions, validation_fraction: float | None =
         network=network,
         initial_weights=network.get_weights(),
         teacher=teacher,
-        contents={name: digest for name, digest in contents.items() if digest},
+        input_digests={name: digest for name, digest in input_digests.items() if digest},
     )
 
 

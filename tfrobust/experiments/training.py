@@ -83,7 +83,9 @@ def _fit_teacher(plan: Plan, run: RunDirectory, result: TrainingResult) -> Teach
     if (run / "checkpoints/student.npz").exists() and (run / "teacher.npz").exists():
         # A resumed student keeps its targets, which other library versions may not reproduce.
         stored = load_logits(run.path).output
-        return dataclasses.replace(stored, notes=teacher.notes, plain_model=teacher.plain_model)
+        return dataclasses.replace(
+            stored, diagnostics=teacher.diagnostics, plain_model=teacher.plain_model
+        )
     if run.is_chief:
         save_teacher(run.path, teacher, plan.splits)
     return teacher

@@ -10,7 +10,7 @@ _BLOCK_SIZE, _MIN_IMAGE_SIZE = 4, 16
 def _compute_gradient_by_blocks(op: tf.Operation, upstream: tf.Tensor, stride: int) -> tf.Tensor:
     """Computes the input gradient as a convolution, with a block of pixels as output channels.
 
-    oneDNN vectorises over channels, so on one to three it mostly multiplies zero padding.
+    oneDNN vectorizes over channels, so on one to three it mostly multiplies zero padding.
     """
     x, kernel = op.inputs
     size, _, channels, filters = kernel.shape

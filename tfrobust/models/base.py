@@ -49,14 +49,14 @@ class Classifier:
         network: The Keras model, if its layers are available to kernels and compilers.
         classes: The class names in output order, if the model has them.
         trees: The model's splits, if it consists of trees that can be read.
-        notes: Sentences for the report, on how the model is attacked.
+        diagnostics: Sentences for the report, on how the model is attacked.
     """
 
     capabilities = Capabilities()
     network: keras.Model | None = None
     classes: list[str] | None = None
     trees: Trees | None = None
-    notes: Sequence[str] = ()
+    diagnostics: Sequence[str] = ()
 
     def __init__(self, model: Any, sample: np.ndarray) -> None:
         self.function: Callable[..., Any] = model

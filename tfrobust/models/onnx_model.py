@@ -115,7 +115,7 @@ class OnnxClassifier(NumpyClassifier):
                 "own size (for image files, see --image_size)."
             ) from error
         if reason := self._translate_graph(sample, expected):
-            self.notes = [f"The attacks use no gradients, because {reason}."]
+            self.diagnostics = [f"The attacks use no gradients, because {reason}."]
 
     @staticmethod
     def accepts_model(model: Any, sample: np.ndarray) -> bool:

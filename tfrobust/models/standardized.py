@@ -63,7 +63,7 @@ class StandardizedClassifier(NumpyClassifier):
         super().__init__(model, sample)
         self._inner: Any = create_classifier(model.model, model.transform_inputs(sample))
         self.capabilities, self.classes = self._inner.capabilities, self._inner.classes
-        self.notes = self._inner.notes
+        self.diagnostics = self._inner.diagnostics
         if self.capabilities.has_gradients:
             self.function = lambda x: self._inner.function(model.transform_inputs(x))
 

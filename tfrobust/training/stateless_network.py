@@ -16,7 +16,7 @@ class StatelessNetwork:
 
     Attributes:
         updates: New values of non-trainable weights, such as BatchNorm's statistics.
-        penalty: The sum of the losses that the layers add, regularisers among them.
+        penalty: The sum of the losses that the layers add, regularizers among them.
     """
 
     def __init__(
@@ -61,9 +61,9 @@ class StatelessNetwork:
             return self._compute_logits(x, training=False)
 
     def apply_training(self, function: Callable[[keras.Model, OutputFormat], Result]) -> Result:
-        # Within the scope, Keras reads a regularised weight from the mapping alone.
-        regularised = [(w, w) for w in self._network.trainable_weights if w.regularizer]
-        with keras.StatelessScope([*self._seeds, *regularised], collect_losses=True) as scope:
+        # Within the scope, Keras reads a regularized weight from the mapping alone.
+        regularized = [(w, w) for w in self._network.trainable_weights if w.regularizer]
+        with keras.StatelessScope([*self._seeds, *regularized], collect_losses=True) as scope:
             result = function(self._network, self._output)
             self.penalty = sum(tf.cast(loss, tf.float32) for loss in self._network.losses)
         self.updates = list(map(scope.get_current_value, self._network.non_trainable_weights))

@@ -180,7 +180,7 @@ def fit_pretrained_teacher(context: TeacherContext) -> TeacherOutput:
     if is_auto and not _is_encoder_stronger(features, splits.labeled.x, labels, context.seed):
         note = f"{encoder.name} does not suit these images, so a teacher was trained from scratch."
         output = fit_consistency_teacher(context)
-        return dataclasses.replace(output, notes=(note, *output.notes))
+        return dataclasses.replace(output, diagnostics=(note, *output.diagnostics))
     if len(splits.pool):
         features = np.concatenate([features, extract_range(slice(len(labels), None))])
     classifier = fit_feature_classifier(features, labels, len(splits.classes), context.seed)

@@ -60,7 +60,7 @@ class Combination:
 
 
 class TableEnsemble:
-    """Fits its members on quantiles of the features, which neutralises heavy tails and units.
+    """Fits its members on quantiles of the features, which neutralizes heavy tails and units.
 
     Attributes:
         x: The labeled rows, subsampled if they are very many.

@@ -51,7 +51,7 @@ def fit_tree_teacher(context: TeacherContext) -> TeacherOutput:
     return TeacherOutput(
         logits=logits,
         plain_model=create_plain_model(ensemble),
-        notes=(f"The teacher is an ensemble, weighted by cross-validation: {weights}.",),
+        diagnostics=(f"The teacher is an ensemble, weighted by cross-validation: {weights}.",),
     )
 
 

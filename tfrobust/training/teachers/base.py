@@ -41,7 +41,7 @@ class TeacherOutput:
         features: Further targets for the rows of `logits`, of unit norm.
         invariances: Magnitudes of `Augmentation`, by name, under which the teacher's labels hold.
         plain_model: The teacher as a classifier of new inputs, if it is no `network`.
-        notes: Remarks for the report.
+        diagnostics: Remarks for the report.
     """
 
     network: keras.Model | None = None
@@ -49,7 +49,7 @@ class TeacherOutput:
     features: np.ndarray | None = None
     invariances: Mapping[str, float] = dataclasses.field(default_factory=dict)
     plain_model: PlainModel | None = None
-    notes: tuple[str, ...] = ()
+    diagnostics: tuple[str, ...] = ()
 
 
 class Teacher(Protocol):

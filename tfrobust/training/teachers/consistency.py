@@ -35,4 +35,4 @@ def fit_consistency_teacher(context: TeacherContext) -> TeacherOutput:
         )
     )
     note = "The teacher collapsed on the unlabeled data, so one was trained on the labels alone."
-    return TeacherOutput(network=stage.network, notes=(note,))
+    return TeacherOutput(network=stage.network, diagnostics=(note,))
