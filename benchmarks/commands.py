@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent import futures
 from pathlib import Path
 
 import pandas as pd
 import timing
 from absl import flags
+
+from tfrobust.utils import hardware
 
 RELEASE = flags.DEFINE_string("release", None, "A checkout of the release to compare with.")
 DATA_DIRECTORY = flags.DEFINE_string(
@@ -35,12 +38,13 @@ COMMANDS = {
 NAMES = flags.DEFINE_list("commands", list(COMMANDS), f"Any of {', '.join(COMMANDS)}.")
 
 
-def time_command(checkout: Path, arguments: list[str]) -> tuple[float, str]:
+def time_command(checkout: Path, arguments: list[str], cores: list[int]) -> tuple[float, str]:
     """Runs the package in `checkout`. Returns the seconds, and the accuracies as text."""
+    command = ["taskset", "--cpu-list", ",".join(map(str, cores)), sys.executable, "-m", "tfrobust"]
     with tempfile.TemporaryDirectory() as directory:
         seconds, process = timing.measure_seconds(
             lambda: subprocess.run(
-                [sys.executable, "-m", "tfrobust", *arguments, f"--run_dir={directory}"],
+                [*command, *arguments, f"--run_dir={directory}"],
                 cwd=DATA_DIRECTORY.value,
                 env=os.environ | {"PYTHONPATH": str(checkout.absolute())},
                 capture_output=True,
@@ -58,13 +62,21 @@ def time_command(checkout: Path, arguments: list[str]) -> tuple[float, str]:
 
 
 def compare_with_release(title: str, arguments: list[str]) -> None:
-    """Without --release, this times only the present version."""
-    seconds, figures = time_command(ROOT, arguments)
-    print(f"  {title:24}{seconds:8.1f} s           {figures}", flush=True)
-    if RELEASE.value:
-        other_seconds, figures = time_command(Path(RELEASE.value), arguments)
-        ratio = other_seconds / seconds
-        print(f"  {'  the release':24}{other_seconds:8.1f} s {ratio:8.2f}  {figures}", flush=True)
+    """Runs both versions at once, each on half of the cores, so that noise affects both alike.
+
+    A search takes all cores, so its versions run in turn. Without --release, only this one runs.
+    """
+    cores, is_search = hardware.list_cores(), arguments[0] == "tune"
+    runs_in_turn = is_search or len(cores) == 1 or not RELEASE.value
+    groups = (
+        [cores] * 2 if runs_in_turn else [cores[: len(cores) // 2], cores[-(len(cores) // 2) :]]
+    )
+    own_arguments = [*arguments, f"--workers={len(cores)}"] if is_search else arguments
+    checkouts = [ROOT, Path(RELEASE.value)] if RELEASE.value else [ROOT]
+    with futures.ThreadPoolExecutor(1 if runs_in_turn else 2) as executor:
+        results = list(executor.map(time_command, checkouts, [own_arguments, arguments], groups))
+    for name, (seconds, figures) in zip([title, "  the release"], results, strict=False):
+        print(f"  {name:24}{seconds:8.1f} s {seconds / results[0][0]:8.2f}  {figures}", flush=True)
 
 
 def run_benchmark() -> None:

@@ -14,6 +14,7 @@ from torch_model import DEVICE, TorchModel, to_tensor
 from workloads import EPSILON
 
 import tfrobust
+from tfrobust.utils import hardware
 
 MODEL = flags.DEFINE_string("model", None, "A robust .keras classifier of --data's test images.")
 NORM = flags.DEFINE_enum("norm", "Linf", ["Linf", "L2"], "The threat's norm.")
@@ -40,28 +41,33 @@ def _load_test_images(count: int) -> tuple[np.ndarray, ...]:
     return tuple(values[:count] for values in workloads.load_images("test"))
 
 
-def benchmark_suites() -> None:
+def _create_command(count: int) -> list[str]:
+    model, data = map(os.path.abspath, (MODEL.value, workloads.DATA.value))
+    threat = [f"--norm={NORM.value.lower()}", f"--epsilon={EPSILON.value}"]
+    return ["evaluate", f"--model={model}", f"--data={data}", f"--examples=:{count}", *threat]
+
+
+def benchmark_quick() -> None:
     """tfrobust's time is that of the whole command, and the reference's that of its attack."""
     count, slow_count = EXAMPLES.value, SLOW_EXAMPLES.value or EXAMPLES.value
     x, y = _load_test_images(slow_count)
-    command = [
-        "evaluate",
-        f"--model={os.path.abspath(MODEL.value)}",
-        f"--norm={NORM.value.lower()}",
-    ]
-    command += [f"--data={os.path.abspath(workloads.DATA.value)}", f"--epsilon={EPSILON.value}"]
     network = tfrobust.networks.load(MODEL.value)
     seconds, robust = timing.measure_seconds(
         lambda: run_reference_attack(network, x, y, EPSILON.value)
     )
     print(f"\nThe reference on {slow_count:,} images: {seconds:.0f} s, {robust:.1%} robust")
     for n in sorted({count, slow_count}):
-        our_seconds, figures = commands.time_command(commands.ROOT, [*command, f"--examples=:{n}"])
+        our_seconds, figures = commands.time_command(
+            commands.ROOT, _create_command(n), hardware.list_cores()
+        )
         ratio = seconds * n / slow_count / our_seconds
         print(f"  {f'quick on {n:,}':24}{our_seconds:8.1f} s {ratio:8.2f}  {figures}", flush=True)
-    commands.compare_with_release(
-        f"standard on {slow_count:,}", [*command, "--attacks=standard", f"--examples=:{slow_count}"]
-    )
+
+
+def benchmark_standard() -> None:
+    count = len(_load_test_images(SLOW_EXAMPLES.value or EXAMPLES.value)[1])
+    command = [*_create_command(count), "--attacks=standard"]
+    commands.compare_with_release(f"standard on {count:,}", command)
 
 
 def benchmark_attacks() -> None:

@@ -16,7 +16,8 @@ BENCHMARKS = {
     "waits": latency.run_benchmark,
     "commands": commands.run_benchmark,
     "race": time_to_accuracy.run_benchmark,
-    "verdicts": robust_accuracy.benchmark_suites,
+    "quick": robust_accuracy.benchmark_quick,
+    "standard": robust_accuracy.benchmark_standard,
     "attacks": robust_accuracy.benchmark_attacks,
     "cifar10": cifar10.run_benchmark,
 }

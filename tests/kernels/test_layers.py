@@ -138,6 +138,33 @@ def test_fused_batch_norm_equals_keras(options, training, is_replaced):
     assert ("FusedBatchNormV3" in ops) == is_replaced
 
 
+@pytest.mark.parametrize(
+    ("options", "is_folded"),
+    [
+        ({"use_bias": False, "strides": 2, "padding": "same"}, True),
+        ({"use_bias": False, "dilation_rate": 2}, False),
+        ({"use_bias": True}, False),
+    ],
+)
+def test_batch_norm_in_inference_is_folded_into_a_convolution(options, is_folded):
+    stack = [layers.Conv2D(4, 2, **options), layers.BatchNormalization(epsilon=0.1)]
+    network = keras.Sequential([keras.Input((5, 6, 3)), *stack])
+    expected, actual, _ = run_eager_and_traced(network, (2, 5, 6, 3), training=False)
+    assert_close(actual, expected, 1e-5)
+    trace = tf.function(lambda x: call_model(network, x), autograph=False)
+    graph = trace.get_concrete_function(tf.TensorSpec([None, 5, 6, 3])).graph
+    bias_add = graph.outputs[0].op.inputs[0].op
+    assert (bias_add.inputs[0].op.type == "Conv2D") == is_folded
+
+
+@pytest.mark.parametrize("invert", [False, True])
+def test_normalization_of_channels_equals_keras(invert):
+    layer = layers.Normalization(mean=[0.1, 0.5, -1.0], variance=[4.0, 0.01, 1.0], invert=invert)
+    expected, actual, ops = run_eager_and_traced(layer, (2, 4, 5, 3))
+    assert_close(actual, expected, 1e-6)
+    assert ("BroadcastTo" in ops) != invert
+
+
 def test_the_switch_disables_the_layer_kernels(monkeypatch):
     monkeypatch.setenv("TFROBUST_CPU_KERNELS", "0")
     *_, ops = run_eager_and_traced(layers.BatchNormalization(), (2, 3, 2, 4), training=True)

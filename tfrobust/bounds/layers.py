@@ -147,7 +147,13 @@ _CONVERTERS: dict[type, Callable[..., list[Step]]] = {
         lambda layer: [],
     ),
     **dict.fromkeys(
-        (layers.Flatten, layers.Reshape, layers.ZeroPadding1D, layers.ZeroPadding2D),
+        (
+            layers.Flatten,
+            layers.Reshape,
+            layers.Cropping1D,
+            layers.ZeroPadding1D,
+            layers.ZeroPadding2D,
+        ),
         lambda layer: [Affine(layer.call, is_diagonal=True)],
     ),
     **dict.fromkeys(

@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 CONV2D_GRADIENT = "TfrobustConv2D"
+CONV2D_ATTRIBUTES = ("strides", "padding", "explicit_paddings", "data_format", "dilations")
 _BLOCK_SIZE, _MIN_IMAGE_SIZE = 4, 16
 
 
@@ -47,8 +48,7 @@ def _supports_blocks(op: tf.Operation) -> bool:
 @tf.RegisterGradient(CONV2D_GRADIENT)
 def _compute_conv2d_gradients(op: tf.Operation, upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     x, kernel = op.inputs
-    names = ("strides", "padding", "explicit_paddings", "data_format", "dilations")
-    options = {"out_backprop": upstream} | {name: op.get_attr(name) for name in names}
+    options = {"out_backprop": upstream} | {name: op.get_attr(name) for name in CONV2D_ATTRIBUTES}
     if _supports_blocks(op):
         dx = _compute_gradient_by_blocks(op, upstream, options["strides"][1])
     else:

@@ -7,7 +7,7 @@ import safetensors.numpy
 
 import tfrobust
 from tfrobust import InputError
-from tfrobust.methods.self_training import FEATURE_COUNT
+from tfrobust.methods.self_training import FEATURE_COUNT, FEATURE_LAYER_NAME
 from tfrobust.modalities.images import backbones, pretrained
 
 X = np.random.default_rng(0).random((6, 20, 20, 3), np.float32)
@@ -61,7 +61,7 @@ def test_the_student_starts_with_the_function_of_its_backbone(tmp_path):
             )
             x = (x + convolve(residual, f"{block}.conv2", f"{block}.bn2")).relu()
     network = backbones.build_backbone_network(tmp_path, X.shape[1:], (-1, 1), 5)
-    features = keras.Model(network.input, network.layers[-1].input)(2 * X - 1)
+    features = keras.Model(network.input, network.get_layer(FEATURE_LAYER_NAME).input)(2 * X - 1)
     np.testing.assert_allclose(features, x.mean((2, 3)), rtol=1e-3, atol=1e-3)
 
 
@@ -79,6 +79,9 @@ def test_a_student_learns_the_features_and_loads_with_keras_alone(tmp_path):
     batches = tfrobust.data.mix((X[:2, ..., :1], [0, 1]), X[..., :1], (2, 6), **targets)
     distances = model.fit(batches, steps_per_epoch=8, epochs=3, verbose=0).history["features"]
     assert distances[-1] < 0.1 < distances[0]
+    labels = network.predict(X[..., :1], verbose=0).argmax(1)
+    verified = tfrobust.bounds.Verifier(network).verify(X[..., :1], labels, tfrobust.Linf(0.5))
+    assert not verified.any()  # Bounds support its layers, and prove nothing at this radius.
     network.save(tmp_path / "model.keras")
     assert keras.models.load_model(tmp_path / "model.keras")(X[..., :1]).shape == (6, 2)
 

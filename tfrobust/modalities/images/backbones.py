@@ -111,4 +111,6 @@ def build_backbone_network(
             f"{directory}; got {type(error).__name__}: {error}"
         ) from error
     outputs = layers.Dense(classes + FEATURE_COUNT, name=FEATURE_LAYER_NAME)(x)
-    return keras.Model(inputs, outputs[:, :classes], name=NETWORK_NAME)
+    # Unlike a slice, these layers have bounds.
+    logits = layers.Cropping1D((0, FEATURE_COUNT))(layers.Reshape((-1, 1))(outputs))
+    return keras.Model(inputs, layers.Flatten()(logits), name=NETWORK_NAME)
