@@ -124,6 +124,7 @@ def test_each_kind_of_model_is_evaluated_exactly_on_each_modality(modality, kind
     assert (report.single_edit_accuracy is not None) == (modality == "tables")
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_a_new_modality_is_trained_stored_reported_and_served(tmp_path):
     data, test, run = create_source("chords", 0), create_source("chords", 1), tmp_path / "run"
     options = OPTIONS | {"epsilon": 0.02, "attacks": "pgd-5"}

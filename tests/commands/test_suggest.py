@@ -51,6 +51,7 @@ def create_rows():
     return pd.DataFrame(columns)
 
 
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_filled_in_suggestions_train_and_are_not_suggested_again(run_cli, pool_directory):
     suggest = "suggest --data=pool --encoder=encoder.keras"
     assert run_cli(suggest, "--label_budget=12", "--out=work/labels.csv")[0] == 0

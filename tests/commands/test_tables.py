@@ -165,7 +165,7 @@ def test_the_network_ignores_what_is_constant_in_the_rows_that_it_trains_on(meth
     assert [(changed != logits[-1]).any() for changed in logits[:-1]] == expected
 
 
-@pytest.mark.usefixtures("skip_validation_attack")
+@pytest.mark.usefixtures("skip_extra_attacks")
 def test_default_training_learns_a_rare_class(tmp_path):
     rng = np.random.default_rng(0)
     is_attack = rng.random(3000) < 0.03

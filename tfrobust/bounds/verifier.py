@@ -18,7 +18,7 @@ _MIN_MARGIN = 1e-4  # Closer logits could tie after a softmax or a sigmoid.
 _MAX_BATCH_ELEMENTS = 2**23  # activations of one batch, summed over the nodes
 # In multiply-accumulates: CROWN's limit for one example, and the work on one group of examples.
 MAX_EXAMPLE_COST, _GROUP_COST = 2e9, 2e10
-_FIRST_GROUP_SIZE, _MIN_VERIFIED_FRACTION = 4, 0.25
+_FIRST_GROUP_SIZES, _MIN_VERIFIED_FRACTION = (4, 32), 0.25  # Costly examples get the smaller size.
 
 
 def _get_worst_margins(margins: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -128,9 +128,9 @@ class _Verification:
             return
         shortfalls = -self.margins[indices] / (self._clean_margins[indices] + _MIN_MARGIN)
         indices, max_size = indices[np.argsort(shortfalls)], _GROUP_COST / costs[indices].mean()
-        start = 0
+        start, first_size = 0, int(np.clip(max_size / 20, *_FIRST_GROUP_SIZES))
         while start < len(indices):
-            group = indices[start : start + max(int(min(start, max_size)), _FIRST_GROUP_SIZE)]
+            group = indices[start : start + max(int(min(start, max_size)), first_size)]
             start += len(group)
             for batch in _split_indices(group, max(self._batch_size // 8, 2)):
                 region = self._threat.create_region(self._threat.convert_inputs(self._x[batch]))

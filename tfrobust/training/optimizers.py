@@ -15,9 +15,13 @@ SCHEDULES = ("cosine", "step", "linear", "trapezoid")
 class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
     def __init__(self, kind: str, peak_rate: float, steps: int, decay_at: Sequence[float]) -> None:
         self.kind, self.peak_rate, self.steps, self.decay_at = kind, peak_rate, steps, decay_at
+        # Keras's weight decay calls a schedule for each variable, and this traces it once.
+        self._traced_rate = tf.function(self._compute_rate, [tf.TensorSpec([])], autograph=False)
 
     def __call__(self, step: tf.Tensor) -> tf.Tensor:
-        progress = tf.cast(step, tf.float32) / self.steps
+        return self._traced_rate(tf.cast(step, tf.float32) / self.steps)
+
+    def _compute_rate(self, progress: tf.Tensor) -> tf.Tensor:
         if self.kind == "step":
             return self.peak_rate * 0.1 ** sum(
                 tf.cast(progress >= fraction, tf.float32) for fraction in self.decay_at
