@@ -30,6 +30,8 @@ def run_reference_attack(
     torch_network = TorchModel(network).requires_grad_(False)
     attack = AutoAttack(torch_network, device=DEVICE, eps=epsilon, norm=NORM.value, seed=0)
     attack.attacks_to_run = [attack_name] if attack_name else attack.attacks_to_run
+    target_count = min(network.output_shape[-1] - 1, 9)
+    attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = target_count
     labels = torch.tensor(y, device=DEVICE).long()
     x_adv, _ = attack.run_standard_evaluation(to_tensor(x).contiguous(), labels)
     return (torch_network(x_adv.to(DEVICE)).argmax(1) == labels).double().mean().item()
