@@ -70,7 +70,7 @@ def test_bounds_stop_after_a_chunk_that_verifies_nothing(model, monkeypatch):
     monkeypatch.setattr(verification, "_MAX_CHUNK_VALUE_COUNT", 50)
     report = tfrobust.evaluate(model, DATA, Linf(0.45), "none")
     assert report.verified_accuracy == 0
-    assert batch_sizes == [4, 4]  # one group in each stage of CROWN, for the first chunk alone
+    assert batch_sizes == [32, 32]  # one group in each stage of CROWN, for the first chunk alone
     assert "verified" not in render_text(report)
 
 

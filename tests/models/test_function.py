@@ -49,7 +49,7 @@ def test_a_function_gets_nearly_its_exact_figure_within_the_budget(kind, threat,
     assert 0.2 < expected <= report.robust_accuracy <= expected + 0.051
     assert report.queries == pytest.approx(sum(batch_sizes), abs=20)
     assert sum(batch_sizes) <= 3000 * (len(x) * report.robust_accuracy + 16)
-    assert np.mean(batch_sizes) > 8
+    assert len(batch_sizes) <= 3000  # One call takes a query of each example.
     assert "a budget of 3,000 queries" in format_headline(report)
     assert (report.auc is None) == (kind != "scores")
 

@@ -138,7 +138,7 @@ class _XgBoost(Booster):
     def _predict_natively(self, x: Any) -> np.ndarray:
         """As in XGBClassifier, the trees after an early stop's best iteration do not count."""
         end = getattr(self._booster, "best_iteration", -1) + 1
-        margins = self._booster.inplace_predict(x, (0, end), "margin")
+        margins = self._booster.inplace_predict(x, iteration_range=(0, end), predict_type="margin")
         return special.softmax(margins, 1) if margins.ndim == 2 else special.expit(margins)
 
     def read_trees(self) -> Trees | None:
