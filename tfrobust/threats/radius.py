@@ -6,7 +6,7 @@ from tfrobust.utils.errors import InputError
 
 # For L∞. A radius is negligible below _MIN_FRACTION of the inputs' range. On a range wider than
 # _MAX_NORMALIZED_RANGE, one that is plausible on [0, 1] is negligible below half a gray level.
-_MIN_FRACTION, _HALF_GREY_LEVEL = 0.1 / 255, 0.5 / 255
+_MIN_FRACTION, _HALF_GRAY_LEVEL = 0.1 / 255, 0.5 / 255
 _MAX_NORMALIZED_RANGE, _MAX_PLAUSIBLE_FRACTION = 16, 0.5
 
 
@@ -44,7 +44,7 @@ def validate_radius(
     factor = norm_factor if x.ndim > 2 else min(norm_factor, x[0].size ** 0.5)
     min_epsilon = factor * _MIN_FRACTION * input_range
     if input_range > _MAX_NORMALIZED_RANGE:
-        half_gray_level = min(_HALF_GREY_LEVEL * input_range, _MAX_PLAUSIBLE_FRACTION)
+        half_gray_level = min(_HALF_GRAY_LEVEL * input_range, _MAX_PLAUSIBLE_FRACTION)
         min_epsilon = max(min_epsilon, factor * half_gray_level)
     if epsilon >= 0.999 * min_epsilon:
         return
