@@ -87,8 +87,12 @@ def test_edits_of_a_linear_model_equal_the_exact_worst_case():
     x_adv = report.verdicts.x_adv
     assert threat.contains(x, x_adv, 2).all()
     np.testing.assert_array_equal(threat.count_edits(x, x_adv), 2 * double_mask - single_mask)
-    for options in ({"attacks": "fab-t"}, {"radii": [1.5]}, {"gammas": [1.0]}):
-        with pytest.raises(InputError, match=r"(?i)l0|apply to edits"):
+    for options, message in (
+        ({"attacks": "fab-t"}, "does not apply to --norm=l0"),
+        ({"radii": [1.5]}, "Under l0, radii"),
+        ({"gammas": [1.0]}, "does not apply to edits"),
+    ):
+        with pytest.raises(InputError, match=message):
             evaluate(model, (x, y), threat, **options)
 
 
